@@ -1,0 +1,1 @@
+"""Backends summarise or map one block. They know no scaler."""

@@ -1,0 +1,22 @@
+"""Errors about the values in a column, worded once for every backend."""
+
+
+class BadColumnError(ValueError):
+    """A column holds values that cannot be scaled.
+
+    Backends know a column by its position. A scaler that knows its name calls `named`.
+    """
+
+    def __init__(self, column: int | str, problem: str, fix: str) -> None:
+        super().__init__(column, problem, fix)
+        self.column, self.problem, self.fix = column, problem, fix
+
+    def __str__(self) -> str:
+        return f"Input X contains {self.problem} in column {self.column!r}. {self.fix}"
+
+    def named(self, name: int | str) -> "BadColumnError":
+        return BadColumnError(name, self.problem, self.fix)
+
+
+def infinity_in(column: int) -> BadColumnError:
+    return BadColumnError(column, "infinity", "Replace it with NaN or a finite value.")

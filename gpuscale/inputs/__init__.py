@@ -1,0 +1,1 @@
+"""From the objects that users pass to blocks, and back."""

@@ -1,0 +1,1 @@
+"""One file per scaler: its parameters, and how statistics become a map."""

@@ -1,0 +1,1 @@
+"""Where rows live, and how one pass over all of them is made."""

@@ -1,0 +1,67 @@
+"""A source is all the rows of one fit, wherever they live."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, TypeVar
+
+from gpuscale.backends.base import Backend
+from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums, Summary
+from gpuscale.typing import Array, Floats
+
+S = TypeVar("S", bound=Summary)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows as a block, with the backend that holds them."""
+
+    backend: Backend
+    block: Array
+    weights: Array | None = None
+
+
+Op: TypeAlias = Callable[[Part], S]
+"""Summarises one part. Ops are sent to other processes, so they must pickle."""
+
+
+def extrema_of(part: Part) -> Extrema:
+    return part.backend.extrema(part.block)
+
+
+def moments_of(part: Part) -> Moments:
+    return part.backend.moments(part.block, part.weights)
+
+
+def power_sums_of(probe: PowerProbe, part: Part) -> PowerSums:
+    return part.backend.power_sums(part.block, probe)
+
+
+class Source(ABC):
+    """Scalers ask only this of their data."""
+
+    @property
+    @abstractmethod
+    def backend_name(self) -> Literal["cpu", "cuda"]:
+        """What ran the passes so far."""
+
+    @abstractmethod
+    def reduce(self, op: Op[S]) -> S:
+        """One pass: the merged summaries of all parts."""
+
+    @abstractmethod
+    def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
+        """Exact (levels, features) quantiles of x, or of |x - center|."""
+
+    @abstractmethod
+    def survey(self, rows: int) -> tuple[Extrema, "Source"]:
+        """One pass: the extrema, and about `rows` evenly drawn rows in memory.
+
+        The draw is repeatable. A source of no more rows than that may return itself.
+        """
+
+    def extrema(self) -> Extrema:
+        return self.reduce(extrema_of)
+
+    def moments(self) -> Moments:
+        return self.reduce(moments_of)

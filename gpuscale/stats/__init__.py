@@ -1,0 +1,1 @@
+"""Statistics, each written once over a `Source`."""

@@ -1,0 +1,158 @@
+"""What one pass learns about each column: frozen host values that merge.
+
+`merge` is all that threads, `partial_fit`, batches, Dask and torch.distributed need.
+Arrays have one entry per feature. NaN is skipped; an empty column has NaN statistics.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+
+from gpuscale.errors import infinity_in
+from gpuscale.typing import Counts, Floats
+
+
+class Summary(Protocol):
+    def merge(self, other: Self) -> Self: ...
+
+
+def two_sum(a: Floats, b: Floats | float) -> tuple[Floats, Floats]:
+    """The rounded sum, and exactly what the rounding lost."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+@dataclass(frozen=True)
+class Extrema:
+    rows: int
+    has_nan: np.ndarray
+    minimum: Floats
+    maximum: Floats
+
+    def merge(self, other: "Extrema") -> "Extrema":
+        return Extrema(
+            self.rows + other.rows,
+            self.has_nan | other.has_nan,
+            np.fmin(self.minimum, other.minimum),
+            np.fmax(self.maximum, other.maximum),
+        )
+
+    def require_finite(self) -> "Extrema":
+        infinite = np.isinf(self.minimum) | np.isinf(self.maximum)
+        if infinite.any():
+            raise infinity_in(int(infinite.argmax()))
+        return self
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Count (or total weight), mean and population standard deviation.
+
+    The deviation is kept, not its square, which overflows from 1e154. The mean is
+    `mean + mean_low`, so that merging batches of timestamps loses none of their spread.
+    """
+
+    count: Floats
+    mean: Floats
+    mean_low: Floats
+    std: Floats
+
+    def merge(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        with np.errstate(invalid="ignore"):
+            mine, theirs = self.count / count, other.count / count
+            # Halves, because the distance between two finite means can overflow.
+            half_gap = (other.mean / 2 - self.mean / 2) + (other.mean_low - self.mean_low) / 2
+            # Step from the heavier side: the step is then the shorter one, and finite.
+            heavier = mine >= theirs
+            step = half_gap * (2 * np.where(heavier, theirs, -mine))
+            mean, low = two_sum(np.where(heavier, self.mean, other.mean), step)
+            mean, low = two_sum(mean, low + np.where(heavier, self.mean_low, other.mean_low))
+            within = np.hypot(self.std * np.sqrt(mine), other.std * np.sqrt(theirs))
+            std = np.hypot(within, half_gap * (2 * np.sqrt(mine * theirs)))
+
+        def pick(merged: Floats, left: Floats, right: Floats) -> Floats:
+            return np.where(other.count == 0, left, np.where(self.count == 0, right, merged))
+
+        return Moments(
+            count,
+            pick(mean, self.mean, other.mean),
+            pick(low, self.mean_low, other.mean_low),
+            pick(std, self.std, other.std),
+        )
+
+
+POWER_TERMS = 5
+"""Taylor coefficients in a `PowerSums`: the value and four derivatives."""
+
+
+@dataclass(frozen=True)
+class PowerProbe:
+    """Where to take `PowerSums`. Arrays are (sides, features), but for the offset.
+
+    Box-Cox has one side, with a = x. Yeo-Johnson has two, x >= 0 and x < 0, with a = |x| and
+    an offset of 1. Each value becomes
+
+        u = stretch * log((a + offset) / (anchor + offset))
+        g(rate) = expm1(rate * u) / rate
+
+    An anchor amid the side's values keeps the sums from cancelling, and a stretch that brings
+    u to about unit size keeps its powers in range.
+    """
+
+    offset: Floats
+    offset_low: Floats
+    anchor: Floats
+    stretch: Floats
+    rate: Floats
+    precise: bool
+    """False lets a backend work in float32 on values that float32 holds."""
+
+
+@dataclass(frozen=True)
+class PowerSums:
+    """Sums over each side of a `PowerProbe`. An overflow shows as infinity or NaN."""
+
+    count: Floats
+    """(sides, features)"""
+    logs: Floats
+    """(sides, features): the sum of u."""
+    values: Floats
+    """(POWER_TERMS, sides, features): coefficients of d**k in the sum of g(rate + d)."""
+    squares: Floats
+    """The same for the sum of g(rate + d)**2."""
+
+    def merge(self, other: "PowerSums") -> "PowerSums":
+        return PowerSums(
+            self.count + other.count,
+            self.logs + other.logs,
+            self.values + other.values,
+            self.squares + other.squares,
+        )
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Ascending quantile levels as fractions, so that one that falls on a row hits it exactly."""
+
+    numerators: Floats
+    denominator: float
+
+    def ranks(self, count: Counts) -> tuple[Counts, Floats]:
+        """For each level and count, the rank at or below it and the way from there to the next."""
+        scaled = np.multiply.outer(self.numerators, np.maximum(count - 1, 0))
+        remainder = np.fmod(scaled, self.denominator)
+        rank = np.rint((scaled - remainder) / self.denominator).astype(np.int64)
+        return rank, remainder / self.denominator
+
+
+def interpolate(lower: Floats, upper: Floats, fraction: Floats) -> Floats:
+    """A quantile from its two neighbouring values; kernels/select.cu gives the same bits."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        gap = upper - lower
+        near = np.where(fraction < 0.5, lower + gap * fraction, upper - gap * (1 - fraction))
+        value = np.where(np.isinf(gap), lower * (1 - fraction) + upper * fraction, near)
+    # Adding zero turns -0.0 into 0.0: selection may return either.
+    return np.where(fraction == 0, lower, value) + 0.0
