@@ -1,0 +1,71 @@
+"""CUDA tests run on the GPU where there is one, and on the emulator where there is not."""
+
+import os
+
+import pytest
+
+from tests import gpu
+
+# JAX would otherwise take three quarters of the card from every other test.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session")
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def emulator():
+    """`tests.emulator.fake_device`, with its launches, copies and waits cleared."""
+    from tests.emulator import fake_device
+
+    for record in (fake_device.launches, fake_device.copies, fake_device.waits):
+        record.clear()
+    return fake_device
+
+
+def pytest_report_header():
+    return f"CUDA: {'a real GPU' if gpu.REAL else 'the emulator' if gpu.EMULATED else 'no CuPy'}"
+
+
+def pytest_itemcollected(item):
+    if "emulator" in item.fixturenames:
+        item.add_marker("emulator")
+    if "cupy" in item.fixturenames or _marked(item, "hardware") or _marked(item, "emulator"):
+        item.add_marker("cuda")
+
+
+def _marked(item, name):
+    return item.get_closest_marker(name) is not None
+
+
+def _wrong_machine(item):
+    """Why the test cannot run here, if it cannot: the only excuse that CI takes."""
+    if _marked(item, "hardware") and not gpu.REAL:
+        return "needs a real GPU"
+    if _marked(item, "emulator") and gpu.REAL:
+        return "needs the emulator: set CUDA_VISIBLE_DEVICES="
+    return None
+
+
+def pytest_runtest_setup(item):
+    if reason := _wrong_machine(item):
+        pytest.skip(reason)
+    if _marked(item, "cuda") and not gpu.HAS_CUPY:
+        pytest.skip("needs CuPy")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("CI") and _marked(item, "cuda") and not _wrong_machine(item):
+        report.outcome = "failed"
+        report.longrepr = f"In CI a CUDA test may not be skipped. {report.longrepr[2]}"
+    return report

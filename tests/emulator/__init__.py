@@ -1,0 +1,1 @@
+"""CuPy on a CPU: the unmodified wheel and the real kernels, with no GPU. See README.md."""

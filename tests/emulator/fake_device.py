@@ -1,0 +1,39 @@
+"""Import this before CuPy, and CuPy runs on the CPU.
+
+The lists grow until you clear them:
+
+- `launches`: name, grid, block and stream of each kernel launch
+- `sources`: code, options and name expressions of each module compiled
+- `copies`: size and direction of each memcpy
+- `waits`: each synchronisation of the host with the device, a stream or an event
+"""
+
+import os
+import sys
+
+if "cupy" in sys.modules:
+    raise ImportError("Import tests.emulator.fake_device before cupy.")
+
+from cupy_backends.cuda.api import driver as driver_api
+from cupy_backends.cuda.api import runtime as runtime_api
+
+from tests.emulator import card, driver, entry_points, memory, thrust
+
+os.environ["CUPY_ACCELERATORS"] = ""  # CUB, too, ships as compiled device code
+entry_points.replace(runtime_api, card.RUNTIME_FUNCTIONS | memory.RUNTIME_FUNCTIONS)
+entry_points.replace(driver_api, driver.DRIVER_FUNCTIONS)
+
+import cupy  # noqa: E402
+from cupy.cuda import thrust as thrust_api  # noqa: E402
+
+from tests.emulator import compiler  # noqa: E402
+
+cupy.cuda.compiler._compile_module_with_cache = compiler.compile_module
+cupy.cuda.set_allocator(None)  # a pool would hide overruns and reads of uninitialised memory
+thrust_api.sort, thrust_api.argsort, thrust_api.lexsort = (
+    thrust.sort,
+    thrust.argsort,
+    thrust.lexsort,
+)
+
+launches, sources, copies, waits = driver.launches, compiler.sources, memory.copies, card.waits

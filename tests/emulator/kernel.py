@@ -1,0 +1,96 @@
+"""One CUDA kernel, built for the CPU."""
+
+import ctypes
+import functools
+import math
+import os
+import re
+
+from cuda.pathfinder import find_nvidia_header_directory
+
+from tests.emulator import limits, toolchain
+
+FLAGS = tuple(os.environ.get("EMU_FLAGS", "-O1").split())
+
+_CUDA_HEADERS = f"-I{find_nvidia_header_directory('cudart')}"
+_LEADING_INCLUDES = re.compile(r"(?:\s*(?:#include <.*>|//.*))*")
+_DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\w+\) )?([\w: ]+) (\w+)\[\];")
+
+
+class LaunchError(RuntimeError):
+    pass
+
+
+class _Description(ctypes.Structure):
+    """`Kernel` of native/scheduler.h."""
+
+    _fields_ = (
+        ("body", ctypes.c_void_p),
+        ("shared_anchor", ctypes.c_void_p),
+        ("count", ctypes.c_int),
+        ("sizes", ctypes.POINTER(ctypes.c_int)),
+        ("kinds", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _scheduler():
+    flags = ("-O2", _CUDA_HEADERS, f"-DMAX_SHARED_BYTES={limits.SHARED_BYTES_OPT_IN}")
+    path = toolchain.shared_library('#include "scheduler.cpp"', flags)
+    # PyDLL keeps the GIL, which is the lock that lets any thread launch.
+    library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
+    library.launch.restype = ctypes.c_char_p
+    library.static_shared_bytes.restype = ctypes.c_size_t
+    return library
+
+
+def _build(source, name, options):
+    flags = (*FLAGS, _CUDA_HEADERS, *(option for option in options if option.startswith("-I")))
+    macros = [option for option in options if option.startswith("-D")]
+    # Most of the time would go on the headers, which few sources differ in.
+    includes = re.findall(r"^\s*(#include <.*>)", _LEADING_INCLUDES.match(source)[0], re.MULTILINE)
+    header = toolchain.precompiled_header("\n".join(['#include "prelude.h"', *includes]), flags)
+    source = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared;", source)
+    # As a whole program, other kernels are dropped and ASan guards __shared__ in templates too.
+    flags = (*flags, *macros, "-include", str(header), "-fwhole-program")
+    return toolchain.shared_library(f"{source}\nEXPORT_KERNEL({name})\n", flags)
+
+
+class Kernel:
+    """The kernel of a source that a name, or a name expression such as `f<float>`, gives."""
+
+    def __init__(self, source, name, options=()):
+        self.name = name
+        self._scheduler = _scheduler()
+        describe = ctypes.CDLL(_build(source, name, options)).exported_kernel
+        describe.restype = ctypes.POINTER(_Description)
+        self._description = describe()
+        self.static_shared_bytes = self._scheduler.static_shared_bytes(self._description)
+        self.max_dynamic_shared_bytes = limits.SHARED_BYTES - self.static_shared_bytes
+
+    @functools.cached_property
+    def parameters(self):
+        """The kind (pointer, float, integer or struct, by initial) and size of each."""
+        description = self._description.contents
+        sizes = description.sizes[: description.count]
+        return list(zip(description.kinds.decode(), sizes, strict=True))
+
+    def launch(self, grid, block, shared_bytes, arguments, order):
+        """`arguments` is the address of an array of pointers, as for cuLaunchKernel."""
+        extents = zip(grid + block, limits.GRID_SHAPE + limits.BLOCK_SHAPE, strict=True)
+        if math.prod(block) > limits.THREADS_PER_BLOCK or any(not 0 < n <= m for n, m in extents):
+            raise LaunchError(f"{self.name}: invalid grid {grid} or block {block}")
+        if shared_bytes > self.max_dynamic_shared_bytes:
+            raise LaunchError(
+                f"{self.name}: {shared_bytes} bytes of dynamic shared memory, "
+                f"but max_dynamic_shared_size_bytes is {self.max_dynamic_shared_bytes}"
+            )
+        error = self._scheduler.launch(
+            self._description,
+            (ctypes.c_uint * 6)(*grid, *block),
+            ctypes.c_size_t(shared_bytes),
+            order,
+            ctypes.c_void_p(arguments),
+        )
+        if error:
+            raise LaunchError(f"{self.name}: {error.decode()}")
