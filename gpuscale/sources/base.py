@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
+import numpy as np
+
 from gpuscale.backends.base import Backend
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums, Summary
 from gpuscale.typing import Array, Floats
@@ -19,6 +21,8 @@ class Part:
     backend: Backend
     block: Array
     weights: Array | None = None
+    position: tuple[int, ...] = ()
+    """Tells the parts of one pass apart, so that each draws a sample of its own."""
 
 
 Op: TypeAlias = Callable[[Part], S]
@@ -59,6 +63,16 @@ class Source(ABC):
 
         The draw is repeatable. A source of no more rows than that may return itself.
         """
+
+    def rows(self) -> int:
+        return self.extrema().rows
+
+    def subsample(self, values: int, random: np.random.RandomState) -> "Source":
+        """Random rows, enough for about `values` non-missing values in every column.
+
+        A source that gains nothing by drawing returns itself, which makes the answer exact.
+        """
+        return self
 
     def extrema(self) -> Extrema:
         return self.reduce(extrema_of)

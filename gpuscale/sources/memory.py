@@ -1,12 +1,14 @@
 """Rows that one backend holds whole."""
 
+import math
 from typing import Literal
 
 import numpy as np
+from sklearn.utils.random import sample_without_replacement
 
 from gpuscale.sources.base import Op, Part, S, Source
 from gpuscale.summaries import Extrema, Levels
-from gpuscale.typing import Floats
+from gpuscale.typing import Counts, Floats
 
 
 class MemorySource(Source):
@@ -23,6 +25,20 @@ class MemorySource(Source):
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
         return self.part.backend.quantiles(self.part.block, levels, center)
 
+    def rows(self) -> int:
+        outer, _, inner = self.part.block.shape
+        return int(outer * inner)
+
+    def subsample(self, values: int, random: np.random.RandomState) -> Source:
+        rows = self.rows()
+        if rows <= values:
+            return self
+        count = self.moments().count
+        needed = math.ceil(values * rows / count.min(initial=rows, where=count > 0))
+        if needed >= rows:
+            return self
+        return self._taking(np.sort(sample_without_replacement(rows, needed, random_state=random)))
+
     def survey(self, rows: int) -> tuple[Extrema, Source]:
         extrema = self.extrema()
         if extrema.rows <= rows:
@@ -30,5 +46,8 @@ class MemorySource(Source):
         # One row from each stretch: even on sorted rows, and blind to any period.
         edges = np.arange(rows + 1) * extrema.rows // rows
         chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+        return extrema, self._taking(chosen)
+
+    def _taking(self, rows: Counts) -> Source:
         backend = self.part.backend
-        return extrema, MemorySource(Part(backend, backend.take_rows(self.part.block, chosen)))
+        return MemorySource(Part(backend, backend.take_rows(self.part.block, rows)))

@@ -1,0 +1,75 @@
+"""Readers for NumPy and CuPy arrays, masked arrays, and whatever NumPy can convert."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gpuscale.inputs.base import Data, Reading
+from gpuscale.inputs.dense import Dense, float_dtype
+from gpuscale.maps import FLOAT64
+from gpuscale.typing import Array
+
+
+def numeric(array: Array) -> Array:
+    """The array in a dtype that the backends read; itself if it has one."""
+    dtype = array.dtype
+    if dtype.kind == "c":
+        raise ValueError("Complex data not supported.")
+    if dtype.kind in "mM":
+        raise ValueError(
+            f"{dtype} values cannot be scaled: convert them to numbers in a unit of your choice."
+        )
+    if dtype.kind in "fiub" and dtype.itemsize <= 8:
+        return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+    return array if dtype.name == "bfloat16" else array.astype(FLOAT64)
+
+
+class Masked(Dense):
+    """Masked values count as missing, and stay masked."""
+
+    def __init__(self, original: np.ma.MaskedArray, reading: Reading) -> None:
+        self.stored = numeric(original.filled(0))
+        array = self.stored.astype(float_dtype(self.stored.dtype))
+        np.copyto(array, array.dtype.type(np.nan), where=original.mask)
+        super().__init__(original, reading, array)
+
+    @property
+    def writable(self) -> bool:
+        return False
+
+    def new_output(self) -> tuple[Any, Array]:
+        _, out = super().new_output()
+        return np.ma.MaskedArray(out, self.original.mask.copy()), out
+
+    def _has_wide_integers(self) -> bool:
+        return bool(self.stored.dtype.kind in "iu" and self.stored.itemsize == 8)
+
+    def _stored_column(self, column: int) -> Array:
+        return self.as_block(self.stored)[:, column][~np.isnan(super()._stored_column(column))]
+
+
+def read_array(X: Any, reading: Reading) -> Data | None:
+    if isinstance(X, np.ndarray):
+        if type(X) is not np.ndarray:
+            if isinstance(X, np.ma.MaskedArray):
+                return Masked(X, reading)
+            if isinstance(X, np.matrix):
+                raise TypeError("np.matrix is not supported. Convert it with np.asarray.")
+        return read_array_like(X, reading)
+    if isinstance(X, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return Dense(X, reading, numeric(X))
+    return None
+
+
+def read_array_like(X: Any, reading: Reading) -> Data:
+    return _Converted(X, reading, numeric(np.asarray(X)))
+
+
+class _Converted(Dense):
+    """Host data, whose array may be a conversion of the original rather than a view of it."""
+
+    @property
+    def writable(self) -> bool:
+        same = isinstance(self.original, np.ndarray) and self.original.dtype == self.array.dtype
+        return same and super().writable

@@ -1,0 +1,86 @@
+"""What a scaler needs from its input, whatever kind of object that is."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import Work
+from gpuscale.maps import Map
+from gpuscale.sources.base import Source
+
+_NO_SCOPE = nullcontext()
+
+
+@dataclass(frozen=True)
+class SparseRule:
+    """How a scaler takes sparse input. The sparse reader enforces it."""
+
+    refusal: tuple[type[Exception], str] | None = None
+    non_negative: bool = False
+    """Negative values are refused, in fit and in the forward transform."""
+    ignore_implicit_zeros: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The scaler's settings that bear on how its input is read. It pickles."""
+
+    estimator: str
+    device: str = "auto"
+    channel_axis: int | None = None
+    columns: tuple[Any, ...] | None = None
+    sparse: SparseRule = SparseRule()
+
+
+class Data(ABC):
+    """One user object, opened for scaling. Values are not looked at until a method is called."""
+
+    n_features: int
+    names: np.ndarray | None = None
+    """The features' names, as an object array, if they have any."""
+    frame_columns: np.ndarray | None = None
+    """With `columns=`: all the frame's columns, the ones passed through included."""
+    is_vector = False
+    """Whether the input is 1-D, and so a single feature."""
+    is_sparse = False
+
+    def __init__(self, original: Any, reading: Reading) -> None:
+        self.original, self.reading = original, reading
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
+        return _NO_SCOPE
+
+    @abstractmethod
+    def source(self, work: Work, sample_weight: Any = None) -> Source:
+        """The rows to fit, on the device that `reading` and `work` call for."""
+
+    @abstractmethod
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        """The mapped data as the user's kind of object.
+
+        With `check`, bad input raises `BadColumnError`. Without `copy` the input may be
+        overwritten, but never when the call fails.
+        """
+
+
+def require_samples(shape: tuple[int, ...], n_features: int, estimator: str) -> None:
+    """Refuse empty input in scikit-learn's words."""
+    if 0 in shape:
+        missing = "feature" if n_features == 0 and shape.count(0) == 1 else "sample"
+        raise ValueError(
+            f"Found array with 0 {missing}(s) (shape={shape}) while a minimum of 1 is required "
+            f"by {estimator}."
+        )
+
+
+def reshape_error(found: str) -> ValueError:
+    return ValueError(
+        f"Expected 2D array, got {found} array instead. Reshape your data either using "
+        "array.reshape(-1, 1) if your data has a single feature or array.reshape(1, -1) if it "
+        "contains a single sample."
+    )

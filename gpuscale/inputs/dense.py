@@ -1,0 +1,126 @@
+"""NumPy and CuPy arrays of any shape and strides, seen as blocks."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import Work, home_of, move
+from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
+from gpuscale.inputs.integers import coarse_columns, require_resolution
+from gpuscale.inputs.placement import apply_map, beside, namespace, source_of
+from gpuscale.inputs.weights import read_weights
+from gpuscale.maps import FLOAT64, Map
+from gpuscale.sources.base import Source
+from gpuscale.typing import Array
+
+
+def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype of the output: integers and booleans give float64."""
+    return FLOAT64 if dtype.kind in "biu" else dtype
+
+
+def _feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
+    if ndim == 0:
+        raise reshape_error("scalar")
+    if ndim == 1:
+        return 1
+    if channel_axis is None:
+        if ndim > 2:
+            raise ValueError(
+                f"Found array with dim {ndim}, while dim <= 2 is required by {estimator} unless "
+                "channel_axis names the axis that holds the features."
+            )
+        return 1
+    if not -ndim <= channel_axis < ndim:
+        raise ValueError(f"channel_axis={channel_axis} is out of range for {ndim}-D input.")
+    return channel_axis % ndim
+
+
+class Dense(Data):
+    """An array. Other libraries' tensors subclass this, over a NumPy or CuPy view of themselves.
+
+    They override `result_dtype`, `writable`, `new_output` and `scope` as they need.
+    """
+
+    def __init__(self, original: Any, reading: Reading, array: Array) -> None:
+        super().__init__(original, reading)
+        self.array = array
+        shape = array.shape
+        self.axis = _feature_axis(len(shape), reading.channel_axis, reading.estimator)
+        self.is_vector = len(shape) == 1
+        self.n_features = 1 if self.is_vector else shape[self.axis]
+        require_samples(shape, self.n_features, reading.estimator)
+
+        self.order = list(range(len(shape)))
+        """The axes from the slowest in memory to the fastest."""
+        if not array.flags.c_contiguous:
+            self.order.sort(key=lambda axis: -abs(array.strides[axis]))
+        sizes = [shape[axis] for axis in self.order]
+        place = 1 if self.is_vector else self.order.index(self.axis)
+        self.block_shape = math.prod(sizes[:place]), self.n_features, math.prod(sizes[place + 1 :])
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        return float_dtype(self.array.dtype)
+
+    @property
+    def writable(self) -> bool:
+        """Whether `copy=False` may overwrite `array`, and return `original`."""
+        array = self.array
+        # CuPy has no read-only flag, not even on a broadcast array.
+        return array.flags.writeable if isinstance(array, np.ndarray) else 0 not in array.strides
+
+    def new_output(self) -> tuple[Any, Array]:
+        """The result as the user gets it, and as an array. Its memory is dense, in `order`."""
+        array, order = self.array, self.order
+        with beside(array):
+            out = namespace(array).empty([array.shape[axis] for axis in order], self.result_dtype)
+        if order != sorted(order):
+            out = out.transpose([order.index(axis) for axis in range(len(order))])
+        return out, out
+
+    def as_block(self, array: Array) -> Array:
+        """A view, unless gaps keep the axes on one side of the features from merging."""
+        with beside(array):
+            return array.transpose(self.order).reshape(self.block_shape)
+
+    def source(self, work: Work, sample_weight: Any = None) -> Source:
+        weights = None if sample_weight is None else self._weights(sample_weight)
+        source = source_of(self.as_block(self.array), weights, self.reading.device, work)
+        if self._has_wide_integers():
+            for column in coarse_columns(source.extrema()):
+                with beside(self.array):
+                    require_resolution(self._stored_column(column), column)
+        return source
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        array = self.array
+        block = self.as_block(array)
+        if not copy and self.result_dtype == array.dtype and self.writable:
+            flags = apply_map(map, block, block, self.reading.device, check)
+            if array.ndim > 2 and not namespace(array).may_share_memory(block, array):
+                target = array.transpose(self.order)
+                with beside(array):
+                    target[...] = block.reshape(target.shape)
+            return self.original, flags
+        result, out = self.new_output()
+        return result, apply_map(map, block, self.as_block(out), self.reading.device, check)
+
+    def _has_wide_integers(self) -> bool:
+        return bool(self.array.dtype.kind in "iu" and self.array.itemsize == 8)
+
+    def _stored_column(self, column: int) -> Array:
+        return self.as_block(self.array)[:, column]
+
+    def _weights(self, sample_weight: Any) -> Array:
+        """One weight for each entry of the first axis that is not the features', as a block."""
+        array, sample_axis = self.array, int(self.axis == 0)
+        weights = move(read_weights(sample_weight, array.shape[sample_axis]), home_of(array))
+        along = [-1 if axis == sample_axis else 1 for axis in range(array.ndim)]
+        shape = [1 if axis == self.axis else size for axis, size in enumerate(array.shape)]
+        outer, _, inner = self.block_shape
+        with beside(array):
+            spread = namespace(array).broadcast_to(weights.reshape(along), shape)
+            return spread.transpose(self.order).reshape(outer, 1, inner)

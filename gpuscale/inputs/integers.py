@@ -1,0 +1,32 @@
+"""Integers beyond 2**53, which float64 rounds. Most columns lose nothing that shows."""
+
+import numpy as np
+
+from gpuscale.errors import BadColumnError
+from gpuscale.summaries import Extrema
+from gpuscale.typing import Array
+
+VISIBLE_SHARE = 1e-5
+"""A rounding step of more than this share of a column's range shows in the scaled values."""
+
+
+def coarse_columns(extrema: Extrema) -> list[int]:
+    """The columns whose range is only a few float64 steps of more than 1."""
+    size = np.maximum(-extrema.minimum, extrema.maximum)
+    visible = np.spacing(size) > VISIBLE_SHARE * extrema.maximum - VISIBLE_SHARE * extrema.minimum
+    return [int(column) for column in np.flatnonzero((size >= 2.0**53) & visible)]
+
+
+def require_resolution(values: Array, column: int) -> None:
+    """Refuse a coarse column of integers, unless it is constant or float64 holds it exactly."""
+    if values.dtype.kind not in "iu":
+        return
+    low, high = int(values.min()), int(values.max())
+    step = int(np.spacing(float(max(-low, high))))
+    if low != high and (values % step).any():
+        raise BadColumnError(
+            column,
+            "integers that float64 cannot tell apart",
+            f"They span {high - low}, and beyond 2**53 they round to steps of {step}. Subtract "
+            f"an offset such as {low} first.",
+        )

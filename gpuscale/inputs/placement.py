@@ -1,0 +1,76 @@
+"""Runs a block where dispatch says, wherever the block lives."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import MAP_WORK, Work, backend_for, choose, home_of, move
+from gpuscale.maps import Map
+from gpuscale.sources.base import Part, Source
+from gpuscale.sources.memory import MemorySource
+from gpuscale.typing import Array
+
+
+def namespace(array: Array) -> Any:
+    """NumPy or CuPy, whichever the array belongs to."""
+    if isinstance(array, np.ndarray):
+        return np
+    import cupy
+
+    return cupy
+
+
+def beside(array: Array) -> AbstractContextManager[Any]:
+    """Makes the array's GPU current: CuPy allocates and launches on the current one."""
+    return nullcontext() if isinstance(array, np.ndarray) else array.device
+
+
+def source_of(block: Array, weights: Array | None, device: str, work: Work) -> Source:
+    """`weights` live where the block does."""
+    home = home_of(block)
+    gpu = choose(device, home, block.nbytes, work)
+    if home is None and gpu is not None:
+        from gpuscale.sources.staged import staged_source
+
+        return staged_source(block, weights, gpu)
+    if weights is not None:
+        weights = move(weights, gpu)
+    return MemorySource(Part(backend_for(gpu), move(block, gpu), weights))
+
+
+def apply_map(map: Map, block: Array, out: Array, device: str, check: bool) -> Flags:
+    """Write the mapped block to `out`, which lives beside it, or is the block itself."""
+    home = home_of(block)
+    gpu = choose(device, home, block.nbytes, MAP_WORK.get(type(map), Work.LIGHT))
+    if check and out is block:
+        _raise_for_bad_input(map, block, device)
+    if gpu == home:
+        flags = backend_for(gpu).apply(map, block, out, check)
+    elif home is None and gpu is not None:
+        from gpuscale.sources.staged import apply_staged
+
+        flags = apply_staged(map, block, out, gpu, check)
+    else:
+        flags = _apply_away(map, move(block, gpu), out, check)
+    if flags and Flags.BAD_INPUT in flags:
+        _raise_for_bad_input(map, block, device)
+    return flags
+
+
+def _raise_for_bad_input(map: Map, block: Array, device: str) -> None:
+    map.check(source_of(block, None, device, Work.LIGHT).extrema())
+
+
+def _apply_away(map: Map, block: Array, out: Array, check: bool) -> Flags:
+    """For CUDA data that was moved to the CPU or to another GPU: map it there and copy back."""
+    with beside(block):
+        result = namespace(block).empty(out.shape, out.dtype)
+    flags = backend_for(home_of(block)).apply(map, block, result, check)
+    with out.device:
+        if out.flags.c_contiguous and isinstance(result, np.ndarray):
+            out.set(result)  # Needs no kernel, so it works without NVRTC.
+        else:
+            out[...] = move(result, home_of(out))
+    return flags

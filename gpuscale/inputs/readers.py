@@ -1,0 +1,42 @@
+"""Finds the reader for a user's object."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.dispatch import move
+from gpuscale.inputs.arrays import read_array, read_array_like
+from gpuscale.inputs.base import Data, Reading
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.frames import read_frame
+from gpuscale.typing import Array
+
+READERS: list[Callable[[Any, Reading], Data | None]] = [
+    read_array,
+    read_frame,
+]
+"""Tried in order. Each returns None for what is not its kind, and imports no library to tell."""
+
+
+def read(X: Any, reading: Reading) -> Data:
+    if isinstance(X, Data):
+        return X
+    for reader in READERS:
+        data = reader(X, reading)
+        if data is not None:
+            return data
+    return read_array_like(X, reading)
+
+
+def as_array(values: Any) -> Array:
+    """Dense values of any supported kind as a NumPy or CuPy array."""
+    data = read(values, Reading("gpuscale"))
+    if not isinstance(data, Dense):
+        raise TypeError(f"Expected values in memory, got {type(values).__name__}.")
+    return data.array
+
+
+def host_array(values: Any) -> np.ndarray:
+    """Numbers of any supported kind, a lone one included, as a NumPy array."""
+    return np.asarray(move(as_array(values if np.ndim(values) else [float(values)]), None))

@@ -1,0 +1,303 @@
+"""What all scalers share: scikit-learn's estimator contract, over any input and device."""
+
+import dataclasses
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import Work, parse_device
+from gpuscale.errors import BadColumnError
+from gpuscale.inputs.base import Data, Reading, SparseRule, reshape_error
+from gpuscale.inputs.readers import host_array, read
+from gpuscale.maps import Map
+from gpuscale.scalers.features import check_features, column_names, in_container
+from gpuscale.sources.base import Source
+from gpuscale.typing import Floats
+
+DENSE_ONLY = SparseRule(
+    refusal=(
+        TypeError,
+        "Sparse data was passed for X, but dense data is required. Use '.toarray()' to convert "
+        "to a dense numpy array.",
+    )
+)
+
+
+def centering_rule(parameter: str, centers: bool) -> SparseRule:
+    """Sparse input is taken unless centring would fill it in."""
+    message = f"Cannot center sparse matrices: pass `{parameter}=False` instead."
+    return SparseRule(refusal=(ValueError, message) if centers else None)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Plan:
+    """What repeated transforms reuse, until an attribute is assigned or a vector is edited."""
+
+    map: Map
+    reading: Reading
+    n_features: int | None
+    vectors: list[np.ndarray]
+    contents: list[bytes]
+
+
+class Transformer(
+    OneToOneFeatureMixin, TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None
+):
+    """Fits statistics from a `Source` and applies them as a `Map`.
+
+    A subclass stores its parameters (`copy`, `device`, `channel_axis` and `columns` among them)
+    and gives `_fit_source` and `_build_map`.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "copy": ["boolean"],
+        "device": [str],
+        "channel_axis": [Integral, None],
+        "columns": ["array-like", None],
+    }
+    _fit_work: ClassVar[Work] = Work.LIGHT
+    _map_attributes: ClassVar[tuple[str, ...]] = ()
+    """The per-feature vectors that `_build_map` reads. Edits in place are noticed in these."""
+    _takes_vectors: ClassVar[bool] = True
+
+    copy: bool
+    device: str
+    channel_axis: int | None
+    columns: Any
+    n_features_in_: int
+    backend_: str
+
+    @abstractmethod
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        """The fitted attributes. They are assigned only if the whole fit succeeds."""
+
+    @abstractmethod
+    def _build_map(self) -> Map:
+        """The forward map, from the fitted attributes and the parameters."""
+
+    def _sparse_rule(self) -> SparseRule:
+        return DENSE_ONLY
+
+    def _check_fit_input(self, data: Data) -> None:
+        """A place to warn of parameters that do not suit this kind of input."""
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn each feature's statistics. A fit that fails leaves the earlier one intact.
+
+        Parameters
+        ----------
+        X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
+            NaN is skipped. 1-D input is one feature; above 2-D, see `channel_axis`.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, y, self._fit_source)
+
+    def transform(self, X: Any, copy: bool | None = None) -> Any:
+        """Scale `X`.
+
+        Parameters
+        ----------
+        X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
+            NaN is kept. Infinity raises `ValueError`.
+        copy : bool, optional
+            Overrides the scaler's `copy` for this call.
+
+        Returns
+        -------
+        The scaled data, with the type, device, shape and float dtype of `X`.
+        """
+        return self._apply(X, False, copy)
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """Fit to `X`, then scale it. `fit_params` go to `fit`."""
+        # X is opened once, unless a user's subclass has methods that expect the real thing.
+        if type(self).__module__.startswith("gpuscale."):
+            X = self._open_for_fit(X)
+        return self.fit(X, y, **fit_params).transform(X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the output's columns: with `columns`, those passed through as well."""
+        frame_columns = getattr(self, "_frame_columns", None)
+        if frame_columns is None:
+            return np.asarray(super().get_feature_names_out(input_features))
+        names = np.array(frame_columns if input_features is None else input_features, dtype=object)
+        if not set(self.columns) <= set(names):
+            raise ValueError("input_features lacks names that the 'columns' parameter has.")
+        return names
+
+    def _reading(self) -> Reading:
+        name, columns = type(self).__name__, column_names(self.columns)
+        return Reading(name, self.device, self.channel_axis, columns, self._sparse_rule())
+
+    def _validate_params(self) -> None:
+        """Subclasses extend this with the rules that `_parameter_constraints` cannot state."""
+        if not get_config()["skip_parameter_validation"]:
+            super()._validate_params()
+        parse_device(self.device)
+
+    def _open_for_fit(self, X: Any) -> Data:
+        if isinstance(X, Data):
+            return X
+        self._validate_params()
+        return read(X, self._reading())
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        learn: Callable[[Source], dict[str, Any]],
+        sample_weight: Any = None,
+        resume: bool = False,
+    ) -> Self:
+        """`resume` continues an earlier fit, whose features X must then have."""
+        data = self._open_for_fit(X)
+        if data.is_vector and (y is not None or not self._takes_vectors):
+            raise reshape_error("1D")
+        self._check_fit_input(data)
+        if resume:
+            check_features(self, data, self._width())
+        try:
+            with data.scope():
+                source = data.source(self._fit_work, sample_weight)
+                fitted = learn(source)
+        except BadColumnError as error:
+            raise _with_name(error, data) from None
+        fitted["backend_"] = source.backend_name
+        if not resume:
+            if self.columns is not None and data.frame_columns is None:
+                raise ValueError("The 'columns' parameter needs X to be a frame.")
+            fitted["n_features_in_"] = data.n_features
+            optional = {"feature_names_in_": data.names, "_frame_columns": data.frame_columns}
+            for name, value in optional.items():
+                vars(self).pop(name, None)
+                if value is not None:
+                    fitted[name] = value
+        vars(self).update(fitted, _plans={})
+        return self
+
+    def _apply(self, X: Any, inverse: bool, copy: bool | None) -> Any:
+        plan = self._plan(inverse)
+        config = get_config()
+        data = read(X, plan.reading)
+        if data.is_vector and not self._takes_vectors:
+            raise reshape_error("1D")
+        check_features(self, data, plan.n_features, warn=not inverse)
+        try:
+            with data.scope():
+                copy = self.copy if copy is None else copy
+                result, flags = data.apply(plan.map, copy, not config["assume_finite"])
+        except BadColumnError as error:
+            raise _with_name(error, data) from None
+        if flags and Flags.NO_PREIMAGE in flags:
+            warnings.warn(
+                "Some values in the inverse-transformed data are NaN: they lie outside the "
+                "range that the transformation can produce.",
+                UserWarning,
+                stacklevel=3,
+            )
+        return result if inverse else in_container(self, result, data, config)
+
+    def _map(self, inverse: bool = False) -> Map:
+        """The current map. It is the same object until the scaler changes."""
+        return self._plan(inverse).map
+
+    def _plan(self, inverse: bool) -> _Plan:
+        state = self.__dict__
+        if "_plans" not in state:
+            check_is_fitted(self)
+            self._validate_params()
+            state["_plans"] = {}
+        plan: _Plan | None = state["_plans"].get(inverse)
+        if plan is None or plan.contents != [vector.tobytes() for vector in plan.vectors]:
+            map = self._build_map()
+            values = (state.get(name) for name in self._map_attributes)
+            vectors = [value for value in values if isinstance(value, np.ndarray)]
+            plan = state["_plans"][inverse] = _Plan(
+                dataclasses.replace(map, inverse=True) if inverse else map,
+                self._reading(),
+                self._width(),
+                vectors,
+                [vector.tobytes() for vector in vectors],
+            )
+        return plan
+
+    def _width(self) -> int | None:
+        """The feature count; from the attributes, if they were assigned without a fit."""
+        if hasattr(self, "n_features_in_"):
+            return self.n_features_in_
+        values = (getattr(self, name, None) for name in self._map_attributes)
+        return max((np.size(value) for value in values if value is not None), default=None)
+
+    def _vector(self, name: str) -> Floats:
+        """A float64 copy of a fitted attribute, which a user may have assigned in any form."""
+        value, width = getattr(self, name, None), self._width() or 1
+        if value is None:
+            raise ValueError(f"{name} was not fitted: fit {type(self).__name__} again.")
+        vector = host_array(value).ravel()
+        if vector.size not in (1, width):
+            raise ValueError(f"{name} has {vector.size} entries, but there are {width} features.")
+        return np.full(width, vector, np.float64)
+
+    def _vector_if(self, wanted: bool, name: str, otherwise: float) -> Floats:
+        return self._vector(name) if wanted else np.full(self._width() or 1, otherwise)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self.__dict__.pop("_plans", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plans"}
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        # Reading the signature afresh would be much of a small fit's time.
+        return list(super()._get_param_names())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = self._sparse_rule().refusal is None
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class Scaler(Transformer, auto_wrap_output_keys=None):
+    """A transformer of each feature by itself, which can be undone."""
+
+    def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
+        """Undo the scaling. A value that has no preimage gives NaN and a warning.
+
+        Parameters
+        ----------
+        X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
+            Scaled data.
+        copy : bool, optional
+            Overrides the scaler's `copy` for this call.
+
+        Returns
+        -------
+        The data in its original units, with the type, device, shape and float dtype of `X`.
+        """
+        return self._apply(X, True, copy)
+
+
+def _with_name(error: BadColumnError, data: Data) -> BadColumnError:
+    if data.names is None or not isinstance(error.column, int):
+        return error
+    return error.named(data.names[error.column])

@@ -1,0 +1,52 @@
+"""What RobustScaler and MADScaler share: (x - center_) / scale_, from order statistics."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpuscale.backends.dispatch import Work
+from gpuscale.inputs.base import SparseRule
+from gpuscale.maps import Affine
+from gpuscale.scalers.base import Scaler, centering_rule
+from gpuscale.scalers.spread import SHRINK, unshrunk
+from gpuscale.typing import Floats
+
+
+class CenteredScaler(Scaler, auto_wrap_output_keys=None):
+    _parameter_constraints: ClassVar = {
+        **Scaler._parameter_constraints,
+        "with_centering": ["boolean"],
+        "with_scaling": ["boolean"],
+        "unit_variance": ["boolean"],
+    }
+    _fit_work = Work.SELECTION
+    _map_attributes = ("center_", "scale_")
+
+    with_centering: bool
+    with_scaling: bool
+    unit_variance: bool
+    _shrunk_scale: Floats | None = None
+    """Stands in for the entries of `scale_` that overflowed, if any did."""
+
+    def _sparse_rule(self) -> SparseRule:
+        return centering_rule("with_centering", self.with_centering)
+
+    def _attributes(
+        self, center: Floats | None, span: tuple[Floats, Floats] | None
+    ) -> dict[str, Any]:
+        """`span` is a scale and its shrink."""
+        scale = None if span is None else unshrunk(*span)
+        return {
+            "center_": center.copy() if center is not None and self.with_centering else None,
+            "scale_": scale,
+            "_shrunk_scale": span[0] if span is not None and span[1].min() < 1 else None,
+        }
+
+    def _build_map(self) -> Affine:
+        center = self._vector_if(self.with_centering, "center_", 0.0)
+        scale = self._vector_if(self.with_scaling, "scale_", 1.0)
+        if self._shrunk_scale is None:
+            return Affine(center, scale)
+        wide = np.isinf(scale)
+        scale = np.where(wide, self._shrunk_scale, scale)
+        return Affine(center, scale, shrink=np.where(wide, SHRINK, 1.0))

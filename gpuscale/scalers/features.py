@@ -1,0 +1,77 @@
+"""Feature counts, names and output containers, by scikit-learn's rules and in its words."""
+
+import warnings
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from sklearn.utils._set_output import _get_output_config, _wrap_data_with_container
+
+from gpuscale.inputs.base import Data, reshape_error
+
+NAMES_SHOWN = 5
+
+
+def column_names(columns: Any) -> tuple[Any, ...] | None:
+    """The `columns` parameter, checked."""
+    if columns is None:
+        return None
+    names = tuple(columns.tolist() if isinstance(columns, np.ndarray) else columns)
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"The 'columns' parameter must list distinct names. Got {columns!r}.")
+    return names
+
+
+def _listed(title: str, names: set[str]) -> str:
+    shown = sorted(names)[:NAMES_SHOWN] + ["..."] * (len(names) > NAMES_SHOWN)
+    return f"{title}:\n" + "".join(f"- {name}\n" for name in shown) if names else ""
+
+
+def check_features(scaler: Any, data: Data, n_features: int | None, warn: bool = True) -> None:
+    """Hold data to the fitted names and count. `warn` is for names on one side only."""
+    fitted, given = getattr(scaler, "feature_names_in_", None), data.names
+    name = type(scaler).__name__
+    if fitted is not None and given is not None:
+        if not np.array_equal(fitted, given):
+            unseen = _listed("Feature names unseen at fit time", set(given) - set(fitted))
+            missing = _listed(
+                "Feature names seen at fit time, yet now missing", set(fitted) - set(given)
+            )
+            raise ValueError(
+                "The feature names should match those that were passed during fit.\n"
+                + (
+                    unseen + missing
+                    or "Feature names must be in the same order as they were in fit.\n"
+                )
+            )
+    elif warn and given is not None:
+        message = f"X has feature names, but {name} was fitted without feature names"
+        warnings.warn(message, stacklevel=4)
+    elif warn and fitted is not None:
+        message = f"X does not have valid feature names, but {name} was fitted with feature names"
+        warnings.warn(message, stacklevel=4)
+    if n_features is not None and data.n_features != n_features:
+        if data.is_vector:
+            raise reshape_error("1D")
+        raise ValueError(
+            f"X has {data.n_features} features, but {name} is expecting {n_features} features "
+            "as input."
+        )
+
+
+def wants_frame(scaler: Any, config: dict[str, Any]) -> bool:
+    """Whether `set_output` or the global configuration asks for a frame."""
+    own = scaler.__dict__.get("_sklearn_output_config", {})
+    return bool(own.get("transform", config["transform_output"]) != "default")
+
+
+def in_container(scaler: Any, result: Any, data: Data, config: dict[str, Any]) -> Any:
+    """The result of a transform, in the container that `set_output` asks for."""
+    if not wants_frame(scaler, config):
+        return result
+    if data.frame_columns is None:
+        return _wrap_data_with_container("transform", result, data.original, scaler)
+    # scikit-learn would label the columns by position, and these were matched by name.
+    frame = nw.from_native(result, eager_only=True)
+    pandas = _get_output_config("transform", scaler)["dense"] == "pandas"
+    return frame.to_pandas() if pandas else frame.to_polars()

@@ -1,0 +1,79 @@
+"""Scaling by the median absolute deviation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from gpuscale.scalers.centered import CenteredScaler
+from gpuscale.scalers.spread import is_constant, span_between
+from gpuscale.sources.base import Source
+from gpuscale.summaries import Levels
+
+MEDIAN = Levels(np.array([1.0]), 2.0)
+NORMAL_MAD = float(ndtri(0.75))
+"""The MAD of a standard normal distribution."""
+
+
+class MADScaler(CenteredScaler):
+    """Scale by the median absolute deviation: (x - median) / median(abs(x - median)).
+
+    Up to half of a column can be outliers before either statistic gives way.
+
+    Parameters
+    ----------
+    with_centering, with_scaling : bool, default=True
+        Whether to subtract the median, and whether to divide by the MAD.
+    unit_variance : bool, default=False
+        Multiply the MAD by 1.4826..., so that normally distributed features get a variance of 1.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    center_, scale_ : ndarray of shape (n_features,) or None
+        Exact statistics; None where switched off. A MAD of zero gives a scale of 1.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import MADScaler
+    >>> MADScaler().fit_transform([1, 3, 5, 7, 105])
+    array([-2., -1.,  0.,  1., 50.])
+    """
+
+    def __init__(
+        self,
+        *,
+        with_centering: bool = True,
+        with_scaling: bool = True,
+        unit_variance: bool = False,
+        copy: bool = True,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.with_centering = with_centering
+        self.with_scaling = with_scaling
+        self.unit_variance = unit_variance
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        (median,) = source.quantiles(MEDIAN)
+        if not self.with_scaling:
+            return self._attributes(median, None)
+        (mad,) = source.quantiles(MEDIAN, median)
+        factor = 1 / NORMAL_MAD if self.unit_variance else 1.0
+        scale, shrink = span_between(np.zeros_like(mad), mad, factor)
+        return self._attributes(median, (np.where(is_constant(mad, median), 1.0, scale), shrink))

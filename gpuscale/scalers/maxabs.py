@@ -1,0 +1,83 @@
+"""Max-abs scaling."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpuscale.inputs.base import SparseRule
+from gpuscale.maps import Affine
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.incremental import IncrementalScaler
+from gpuscale.scalers.spread import scale_from
+from gpuscale.sources.base import Source
+
+
+class MaxAbsScaler(IncrementalScaler):
+    """Divide each feature by its largest magnitude. Zeros stay zeros, so sparse data stays sparse.
+
+    Parameters
+    ----------
+    clip : bool, default=False
+        Keep transformed values inside [-1, 1].
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    max_abs_ : ndarray of shape (n_features,)
+        The largest magnitudes seen.
+    scale_ : ndarray of shape (n_features,)
+        The divisors: `max_abs_`, or 1 for a column of zeros.
+    n_samples_seen_ : int
+        The rows seen.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import MaxAbsScaler
+    >>> MaxAbsScaler().fit_transform([-8, 0, 2])
+    array([-1.  ,  0.  ,  0.25])
+    """
+
+    _parameter_constraints: ClassVar = {**Scaler._parameter_constraints, "clip": ["boolean"]}
+    _map_attributes = ("scale_",)
+
+    n_samples_seen_: int
+
+    def __init__(
+        self,
+        *,
+        copy: bool = True,
+        clip: bool = False,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.clip = clip
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _sparse_rule(self) -> SparseRule:
+        return SparseRule()
+
+    def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
+        extrema = source.extrema()
+        size, rows = np.maximum(abs(extrema.minimum), abs(extrema.maximum)), extrema.rows
+        if resume:
+            size = np.fmax(size, self._vector("max_abs_"))
+            rows += self.n_samples_seen_
+        return {"max_abs_": size, "scale_": scale_from(size, size), "n_samples_seen_": rows}
+
+    def _build_map(self) -> Affine:
+        scale = self._vector("scale_")
+        return Affine(np.zeros_like(scale), scale, clip=(-1.0, 1.0) if self.clip else None)

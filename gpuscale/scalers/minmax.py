@@ -1,0 +1,146 @@
+"""Min-max scaling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpuscale.inputs.base import SparseRule
+from gpuscale.maps import Affine
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.incremental import IncrementalScaler
+from gpuscale.scalers.spread import same, span_between
+from gpuscale.sources.base import Source
+from gpuscale.typing import Floats
+
+
+class MinMaxScaler(IncrementalScaler):
+    """Stretch each feature over a range: (x - min) / (max - min), into `feature_range`.
+
+    Parameters
+    ----------
+    feature_range : tuple (min, max), default=(0, 1)
+        Where the training data lands. A constant column lands on its bottom.
+    clip : bool, default=False
+        Keep transformed values inside `feature_range`.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    data_min_, data_max_, data_range_ : ndarray of shape (n_features,)
+        The extrema seen, and their distance.
+    scale_, min_ : ndarray of shape (n_features,)
+        The transform as `x * scale_ + min_`.
+    n_samples_seen_ : int
+        The rows seen.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import MinMaxScaler
+    >>> MinMaxScaler().fit_transform([10, 15, 30])
+    array([0.  , 0.25, 1.  ])
+    """
+
+    _parameter_constraints: ClassVar = {
+        **Scaler._parameter_constraints,
+        "feature_range": [tuple],
+        "clip": ["boolean"],
+    }
+    _map_attributes = ("scale_", "min_")
+
+    n_samples_seen_: int
+
+    def __init__(
+        self,
+        feature_range: tuple[float, float] = (0, 1),
+        *,
+        copy: bool = True,
+        clip: bool = False,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.feature_range = feature_range
+        self.clip = clip
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        bottom, span = self._target()
+        if span <= 0:
+            raise ValueError(
+                "Minimum of desired feature range must be smaller than maximum. "
+                f"Got {self.feature_range}."
+            )
+        if not math.isfinite(bottom + span):
+            raise ValueError(f"feature_range must be finite. Got {self.feature_range}.")
+
+    def _target(self) -> tuple[float, float]:
+        """The bottom and the width of the range."""
+        try:
+            bottom, top = map(float, self.feature_range)
+        except (TypeError, ValueError):
+            message = f"feature_range must be two numbers. Got {self.feature_range}."
+            raise ValueError(message) from None
+        return bottom, top - bottom
+
+    def _sparse_rule(self) -> SparseRule:
+        message = "MinMaxScaler does not support sparse input. Consider using MaxAbsScaler instead."
+        return SparseRule(refusal=(TypeError, message))
+
+    def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
+        extrema = source.extrema()
+        low, high, rows = extrema.minimum, extrema.maximum, extrema.rows
+        if resume:
+            low = np.fmin(low, self._vector("data_min_"))
+            high = np.fmax(high, self._vector("data_max_"))
+            rows += self.n_samples_seen_
+        with np.errstate(all="ignore"):
+            slope, intercept = self._line(low, *span_between(low, high))
+            return {
+                "data_min_": low,
+                "data_max_": high,
+                "data_range_": high - low,
+                "scale_": slope,
+                "min_": intercept,
+                "n_samples_seen_": rows,
+            }
+
+    def _line(self, low: Floats, scale: Floats, shrink: Floats) -> tuple[Floats, Floats]:
+        bottom, span = self._target()
+        slope = span * shrink / scale
+        return slope, bottom - low * slope
+
+    def _build_map(self) -> Affine:
+        bottom, span = self._target()
+        slope, intercept = self._vector("scale_"), self._vector("min_")
+        with np.errstate(all="ignore"):
+            center, scale = (bottom - intercept) / slope, span / slope
+            shrink = np.ones_like(scale)
+            if hasattr(self, "data_min_"):
+                # x * scale_ + min_ cancels on a large offset, so it serves only where assigned.
+                low = self._vector("data_min_")
+                extent, shrunk = span_between(low, self._vector("data_max_"))
+                fitted = same(
+                    np.array([slope, intercept]), np.array(self._line(low, extent, shrunk))
+                )
+                center, scale, shrink = np.where(
+                    fitted.all(axis=0), [low, extent, shrunk], [center, scale, shrink]
+                )
+        if np.isinf(scale).any():
+            raise ValueError("scale_ must not be zero.")
+        clip = (bottom, float(self.feature_range[1])) if self.clip else None
+        return Affine(center, scale, shrink=shrink, span=span, bias=bottom, clip=clip)

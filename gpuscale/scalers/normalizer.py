@@ -1,0 +1,81 @@
+"""Rows of unit norm."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from sklearn.utils import Tags
+from sklearn.utils._param_validation import StrOptions
+
+from gpuscale.inputs.base import SparseRule
+from gpuscale.maps import UnitNorm
+from gpuscale.scalers.base import Transformer
+from gpuscale.sources.base import Source
+
+
+class Normalizer(Transformer):
+    """Divide each row by its norm across the features. A row of zeros stays zero.
+
+    Nothing is learned, so `transform` works without `fit`. NaN is refused.
+
+    Parameters
+    ----------
+    norm : {"l1", "l2", "max"}, default="l2"
+        The sum of magnitudes, the Euclidean length, or the largest magnitude.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import Normalizer
+    >>> Normalizer().transform([[3, -4], [0, 0]])
+    array([[ 0.6, -0.8],
+           [ 0. ,  0. ]])
+    """
+
+    _parameter_constraints: ClassVar = {
+        **Transformer._parameter_constraints,
+        "norm": [StrOptions({"l1", "l2", "max"})],
+    }
+    _takes_vectors = False
+
+    def __init__(
+        self,
+        norm: Literal["l1", "l2", "max"] = "l2",
+        *,
+        copy: bool = True,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.norm = norm
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _sparse_rule(self) -> SparseRule:
+        return SparseRule()
+
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        self._build_map().check(source.extrema())
+        return {}
+
+    def _build_map(self) -> UnitNorm:
+        return UnitNorm(self.norm)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = False
+        tags.requires_fit = False
+        return tags

@@ -1,0 +1,165 @@
+"""Ranks, as a uniform or a normal distribution."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+
+from gpuscale.backends.dispatch import Work
+from gpuscale.inputs.base import Data, SparseRule
+from gpuscale.inputs.readers import host_array
+from gpuscale.maps import Quantile
+from gpuscale.scalers.base import Scaler
+from gpuscale.sources.base import Source
+from gpuscale.summaries import Levels
+from gpuscale.typing import Floats
+
+
+class QuantileTransformer(Scaler):
+    """Replace each value by its rank in its feature, on a uniform or a normal scale.
+
+    Parameters
+    ----------
+    n_quantiles : int, default=1000
+        How many evenly spaced quantiles to keep; at most one for each row.
+    output_distribution : {"uniform", "normal"}, default="uniform"
+        The distribution of the output.
+    ignore_implicit_zeros : bool, default=False
+        Leave the zeros that a sparse matrix does not store out of the quantiles.
+    subsample : int, optional
+        Fit on random rows: enough for about this many non-missing values in every column.
+        By default all rows are used, and the quantiles are exact.
+    random_state : int, RandomState or None, default=None
+        Seeds the subsample.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    n_quantiles_ : int
+        The number of quantiles kept.
+    quantiles_ : ndarray of shape (n_quantiles_, n_features)
+        The quantiles. The array is read-only: assign a new one to change it.
+    references_ : ndarray of shape (n_quantiles_,)
+        Their levels, evenly spaced from 0 to 1.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import QuantileTransformer
+    >>> QuantileTransformer(n_quantiles=5).fit_transform([1, 1000, 10, 10000, 100])
+    array([0.  , 0.75, 0.25, 1.  , 0.5 ])
+    """
+
+    _parameter_constraints: ClassVar = {
+        **Scaler._parameter_constraints,
+        "n_quantiles": [Interval(Integral, 1, None, closed="left")],
+        "output_distribution": [StrOptions({"uniform", "normal"})],
+        "ignore_implicit_zeros": ["boolean"],
+        "subsample": [Interval(Integral, 1, None, closed="left"), None],
+        "random_state": ["random_state"],
+    }
+    _fit_work = Work.HEAVY
+    _map_attributes = ("references_",)
+
+    quantiles_: Floats
+
+    def __init__(
+        self,
+        *,
+        n_quantiles: int = 1000,
+        output_distribution: str = "uniform",
+        ignore_implicit_zeros: bool = False,
+        subsample: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        copy: bool = True,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.n_quantiles = n_quantiles
+        self.output_distribution = output_distribution
+        self.ignore_implicit_zeros = ignore_implicit_zeros
+        self.subsample = subsample
+        self.random_state = random_state
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        if self.subsample is not None and self.n_quantiles > self.subsample:
+            raise ValueError(
+                "The number of quantiles cannot be greater than the number of samples used. "
+                f"Got {self.n_quantiles} quantiles and {self.subsample} samples."
+            )
+
+    def _sparse_rule(self) -> SparseRule:
+        ignore = self.ignore_implicit_zeros
+        return SparseRule(non_negative=not ignore, ignore_implicit_zeros=ignore)
+
+    def _check_fit_input(self, data: Data) -> None:
+        if self.ignore_implicit_zeros and not data.is_sparse:
+            warnings.warn(
+                "'ignore_implicit_zeros' takes effect only with sparse matrix. This parameter "
+                "has no effect.",
+                stacklevel=4,
+            )
+
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        rows = source.rows()
+        if self.n_quantiles > rows:
+            warnings.warn(
+                f"n_quantiles ({self.n_quantiles}) is greater than the total number of samples "
+                f"({rows}). n_quantiles is set to n_samples.",
+                stacklevel=4,
+            )
+        count = min(self.n_quantiles, rows)
+        if self.subsample is not None:
+            source = source.subsample(self.subsample, check_random_state(self.random_state))
+        quantiles = source.quantiles(Levels(np.arange(count, dtype=np.float64), max(count - 1, 1)))
+        quantiles.flags.writeable = False
+        return {
+            "n_quantiles_": count,
+            "quantiles_": quantiles,
+            "references_": np.linspace(0, 1, count),
+        }
+
+    def _width(self) -> int:
+        return int(self.quantiles_.shape[-1])
+
+    def _build_map(self) -> Quantile:
+        shape = self.quantiles_.shape
+        if len(shape) != 2 or shape[1] != getattr(self, "n_features_in_", shape[1]):
+            raise ValueError(
+                f"quantiles_ must have one column for each feature, not shape {shape}."
+            )
+        even = np.linspace(0, 1, shape[0])
+        references = getattr(self, "references_", even)
+        if np.shape(references) != even.shape or abs(references - even).max() > 1e-7:
+            raise ValueError("references_ must be one even step from 0 to 1 per row of quantiles_.")
+        return Quantile(self.quantiles_, normal=self.output_distribution == "normal")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The table is too large to compare on each call, so it is kept from changing instead.
+        if name == "quantiles_":
+            value = np.array(host_array(value), np.float64)
+            value.flags.writeable = False
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "quantiles_" in state:
+            self.quantiles_.flags.writeable = False

@@ -1,0 +1,140 @@
+"""Scaling by the median and the interquartile range."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import ndtri
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from gpuscale.scalers.centered import CenteredScaler
+from gpuscale.scalers.spread import span_between
+from gpuscale.sources.base import Source
+from gpuscale.summaries import Levels
+from gpuscale.typing import Floats
+
+
+class RobustScaler(CenteredScaler):
+    """Scale by statistics that outliers do not move: (x - median) / (Q3 - Q1).
+
+    Parameters
+    ----------
+    with_centering, with_scaling : bool, default=True
+        Whether to subtract the centre, and whether to divide by the range.
+    quantile_range : tuple (low, high), default=(25.0, 75.0)
+        The percentiles whose distance is the scale.
+    unit_variance : bool, default=False
+        Adjust the scale so that normally distributed features get a variance of 1.
+    center : {"median", "q1"}, default="median"
+        "q1" subtracts the lower quantile of `quantile_range`.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    center_, scale_ : ndarray of shape (n_features,) or None
+        Exact statistics; None where switched off. A range of zero gives a scale of 1.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import RobustScaler
+    >>> scaler = RobustScaler().fit([1, 2, 3, 4, 100])
+    >>> scaler.transform([1, 3, 100])
+    array([-1. ,  0. , 48.5])
+    >>> scaler.outlier_bounds()
+    (array([-1.]), array([7.]))
+    """
+
+    _parameter_constraints: ClassVar = {
+        **CenteredScaler._parameter_constraints,
+        "quantile_range": [tuple],
+        "center": [StrOptions({"median", "q1"})],
+    }
+
+    _quartiles: Floats | None = None
+
+    def __init__(
+        self,
+        *,
+        with_centering: bool = True,
+        with_scaling: bool = True,
+        quantile_range: tuple[float, float] = (25.0, 75.0),
+        copy: bool = True,
+        unit_variance: bool = False,
+        center: str = "median",
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.with_centering = with_centering
+        self.with_scaling = with_scaling
+        self.quantile_range = quantile_range
+        self.unit_variance = unit_variance
+        self.center = center
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def outlier_bounds(self, k: float = 1.5) -> tuple[Floats, Floats]:
+        """Tukey's fences, (Q1 - k IQR, Q3 + k IQR), in the units of the input.
+
+        Parameters
+        ----------
+        k : float, default=1.5
+            How many interquartile ranges beyond a quartile an outlier starts.
+
+        Returns
+        -------
+        lower, upper : ndarray of shape (n_features,)
+        """
+        check_is_fitted(self)
+        if not (isinstance(k, Real) and 0 <= float(k) < math.inf):
+            raise ValueError(f"k must be a finite number, at least 0. Got {k!r}.")
+        if self._quartiles is None:
+            raise ValueError(
+                "The quartiles were not fitted: outlier_bounds needs a fit with "
+                "quantile_range=(25, 75) and with_scaling=True."
+            )
+        first, third = self._quartiles
+        with np.errstate(over="ignore"):
+            reach = k * (third / 2 - first / 2) * 2
+            return first - reach, third + reach
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        limits = self.quantile_range
+        numbers = len(limits) == 2 and all(isinstance(limit, Real) for limit in limits)
+        if not (numbers and 0 <= limits[0] <= limits[1] <= 100):
+            raise ValueError(f"Invalid quantile range: {limits}")
+        if self.unit_variance and self.with_scaling and not 0 < limits[0] < limits[1] < 100:
+            raise ValueError(
+                f"Invalid quantile range: {limits}. With unit_variance=True it needs two "
+                "different percentiles, neither 0 nor 100, where a normal distribution has no end."
+            )
+
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        low, high = self.quantile_range
+        middle = 50.0 if self.center == "median" else low
+        wanted = [low, high] if self.with_scaling else []
+        percents = sorted({*wanted, middle} if self.with_centering or not wanted else {*wanted})
+        table = source.quantiles(Levels(np.array(percents, np.float64), 100.0))
+        found = dict(zip(percents, table, strict=True))
+        span = quartiles = None
+        if self.with_scaling:
+            normal_span = ndtri(high / 100) - ndtri(low / 100) if self.unit_variance else 1.0
+            span = span_between(found[low], found[high], 1 / normal_span)
+            if (low, high) == (25, 75):
+                quartiles = np.array([found[low], found[high]])
+        return {**self._attributes(found.get(middle), span), "_quartiles": quartiles}

@@ -1,0 +1,42 @@
+"""From a column's spread to its scale: the rules for constant and for enormous columns."""
+
+import numpy as np
+
+from gpuscale.typing import Floats
+
+NOISE = 4 * np.finfo(np.float64).eps
+"""A spread of at most this share of a column's size is rounding, not signal."""
+
+SHRINK = 0.25
+"""A spread that overflows float64 is kept times this."""
+
+
+def is_constant(spread: Floats, size: Floats) -> np.ndarray:
+    return spread <= NOISE * np.abs(size)
+
+
+def scale_from(spread: Floats, size: Floats) -> Floats:
+    """The spread, or 1 where the column is constant."""
+    return np.where(is_constant(spread, size), 1.0, spread)
+
+
+def span_between(low: Floats, high: Floats, factor: float = 1.0) -> tuple[Floats, Floats]:
+    """`(high - low) * factor` as a finite scale and its `shrink`. A constant column's span is 1."""
+    with np.errstate(over="ignore"):
+        scale = scale_from(high - low, high) * factor
+        wide = np.isinf(scale)
+        if not wide.any():
+            return scale, np.ones_like(scale)
+        shrunk = (high * SHRINK - low * SHRINK) * factor
+    return np.where(wide, shrunk, scale), np.where(wide, SHRINK, 1.0)
+
+
+def unshrunk(scale: Floats, shrink: Floats) -> Floats:
+    """The scale as users see it: infinite where float64 cannot hold it."""
+    with np.errstate(over="ignore"):
+        return scale / shrink
+
+
+def same(assigned: Floats, fitted: Floats) -> np.ndarray:
+    """Where an attribute still has its fitted value."""
+    return np.asarray((assigned == fitted) | (np.isnan(assigned) & np.isnan(fitted)))

@@ -1,0 +1,197 @@
+"""Z-scores."""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.callback import CallbackSupportMixin, with_callbacks
+from sklearn.utils._param_validation import Interval
+
+from gpuscale.errors import BadColumnError
+from gpuscale.inputs.base import Data, SparseRule
+from gpuscale.maps import Affine
+from gpuscale.scalers.base import Scaler, centering_rule
+from gpuscale.scalers.incremental import IncrementalScaler
+from gpuscale.scalers.spread import same, scale_from
+from gpuscale.sources.base import Source
+from gpuscale.summaries import Moments
+from gpuscale.typing import Floats
+
+
+class StandardScaler(CallbackSupportMixin, IncrementalScaler):
+    """Give each feature zero mean and unit variance: (x - mean) / std.
+
+    Parameters
+    ----------
+    with_mean, with_std : bool, default=True
+        Whether to subtract the mean, and whether to divide by the standard deviation.
+    ddof : float, default=0
+        Subtracted from the count in the variance. 1 gives pandas' and R's sample deviation.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    mean_, var_ : ndarray of shape (n_features,) or None
+        The statistics; None where neither option, or not `with_std`, needs them.
+    scale_ : ndarray of shape (n_features,) or None
+        The standard deviation, or 1 for a constant column.
+    n_samples_seen_ : number or ndarray of shape (n_features,)
+        The count or total weight of each feature's values; one number if all agree.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import StandardScaler
+    >>> StandardScaler(ddof=1).fit_transform([10, 20, 30])
+    array([-1.,  0.,  1.])
+    """
+
+    _parameter_constraints: ClassVar = {
+        **Scaler._parameter_constraints,
+        "with_mean": ["boolean"],
+        "with_std": ["boolean"],
+        "ddof": [Interval(Real, 0, None, closed="left")],
+    }
+    _map_attributes = ("mean_", "scale_")
+
+    _moments: Moments | None = None
+    """More than the attributes hold: the mean's low part, and a deviation whose square overflows."""
+
+    def __init__(
+        self,
+        *,
+        copy: bool = True,
+        with_mean: bool = True,
+        with_std: bool = True,
+        ddof: float = 0,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.with_mean = with_mean
+        self.with_std = with_std
+        self.ddof = ddof
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn each feature's mean and standard deviation.
+
+        Parameters
+        ----------
+        X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
+            NaN is skipped. 1-D input is one feature; above 2-D, see `channel_axis`.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (n_samples,), optional
+            How many times each row counts.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, y, self._fit_source, sample_weight)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add a batch to the fit. The parameters are those of `fit`."""
+        return self._continue_fit(X, y, sample_weight)
+
+    @with_callbacks
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        learn: Callable[[Source], dict[str, Any]],
+        sample_weight: Any = None,
+        resume: bool = False,
+    ) -> Self:
+        original = X.original if isinstance(X, Data) else X
+        task = {
+            "estimator": self,
+            "X": original,
+            "y": y,
+            "metadata": {"sample_weight": sample_weight},
+        }
+        context = self._init_callback_context()
+        context.call_on_fit_task_begin(**task)
+
+        def learn_weighted(source: Source) -> dict[str, Any]:
+            fitted = learn(source)
+            count = fitted["n_samples_seen_"]
+            if sample_weight is None and (count % 1 == 0).all() and count.max() < 2**63:
+                fitted["n_samples_seen_"] = count.astype(np.int64)
+            return fitted
+
+        super()._fit(X, y, learn_weighted, sample_weight, resume)
+        context.call_on_fit_task_end(**task, reconstruction_attributes={})
+        return self
+
+    def _sparse_rule(self) -> SparseRule:
+        return centering_rule("with_mean", self.with_mean)
+
+    def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
+        moments = source.moments()
+        if resume:
+            moments = self._moments_so_far().merge(moments)
+        count = moments.count
+        fitted = {
+            "_moments": moments,
+            "n_samples_seen_": count[0] if count.min() == count.max() else count.copy(),
+            "mean_": moments.mean.copy() if self.with_mean or self.with_std else None,
+            "var_": None,
+            "scale_": None,
+        }
+        if self.with_std:
+            with np.errstate(over="ignore"):
+                std = moments.std * self._correction(count)
+                fitted.update(var_=std * std, scale_=scale_from(std, moments.mean))
+        return fitted
+
+    def _correction(self, count: Floats) -> Floats | float:
+        """From the population deviation to the one that `ddof` asks for."""
+        if not self.ddof:
+            return 1.0
+        few = (count > 0) & (count <= self.ddof)
+        if few.any():
+            raise BadColumnError(
+                int(few.argmax()),
+                f"a count or total weight of only {count[few][0]:g}",
+                f"It must be above ddof={self.ddof}.",
+            )
+        return np.sqrt(count / (count - self.ddof))
+
+    def _moments_so_far(self) -> Moments:
+        """The fit to continue: the attributes, in full precision where none was assigned."""
+        count = self._vector("n_samples_seen_")
+        mean = std = np.zeros_like(count)
+        if self.with_mean or self.with_std:
+            mean = self._vector("mean_")
+        if self.with_std:
+            variance, correction = self._vector("var_"), self._correction(count)
+            with np.errstate(over="ignore", invalid="ignore"):
+                std = np.sqrt(variance) / correction
+                if self._moments is not None:
+                    kept = same(variance, np.square(self._moments.std * correction))
+                    std = np.where(kept, self._moments.std, std)
+        return Moments(count, mean, self._mean_low(mean), std)
+
+    def _mean_low(self, mean: Floats) -> Floats:
+        if self._moments is None or self._moments.mean.shape != mean.shape:
+            return np.zeros_like(mean)
+        return np.where(mean == self._moments.mean, self._moments.mean_low, 0.0)
+
+    def _build_map(self) -> Affine:
+        scale = self._vector_if(self.with_std, "scale_", 1.0)
+        mean = self._vector_if(self.with_mean, "mean_", 0.0)
+        return Affine(mean, scale, self._mean_low(mean) if self.with_mean else 0.0)
