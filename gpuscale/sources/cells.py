@@ -1,0 +1,149 @@
+"""The two passes of selection: count the values up to some edges, or collect those between.
+
+Values are compared as keys: integers in the order of the floats whose bits they are. Keys sort
+NaN beyond the infinities, have a predecessor, and survive a GPU that flushes subnormals.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.cpu.threads import thread_map
+from gpuscale.sources.base import Part
+from gpuscale.sources.pieces import copy_rows, cut, namespace_of, row_count, to_host
+from gpuscale.typing import Array, Counts, Floats
+
+PIECE_VALUES = 1 << 22
+"""Values sorted at once."""
+
+THREAD_VALUES = 1 << 18
+"""Keys and edges given to one thread at a time."""
+
+
+def _flip(bits: Array) -> Array:
+    """Reverse the order of the negative numbers, in place. This is its own inverse."""
+    sign = bits >> (8 * bits.itemsize - 1)
+    sign &= np.iinfo(bits.dtype).max
+    bits ^= sign
+    return bits
+
+
+def to_keys(values: np.ndarray) -> np.ndarray:
+    return np.asarray(_flip(values.view(f"i{values.itemsize}").copy()))
+
+
+def from_keys(keys: np.ndarray) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(_flip(keys.copy()).view(f"f{keys.itemsize}"), np.float64)
+
+
+def count_up_to(ascending: Array, edges: Array) -> Array:
+    """`searchsorted(side="right")` of each row of `edges` in the same row of `ascending`."""
+    with namespace_of(ascending) as xp:
+        rows, length = ascending.shape
+        if xp is np and edges.shape[1] >= 32:
+            pairs = zip(ascending, edges, strict=True)
+            return np.stack([row.searchsorted(wanted, "right") for row, wanted in pairs])
+        flat, starts = ascending.ravel(), xp.arange(rows)[:, None] * length
+        found = starts + xp.zeros(edges.shape, xp.int64)
+        while length > 1:
+            half = length // 2
+            found += half * (flat.take(found + half) <= edges)
+            length -= half
+        return found + (flat.take(found) <= edges) - starts
+
+
+@dataclass(frozen=True)
+class Tally:
+    """For each edge, (features, edges): the keys up to it, and the nearest on either side."""
+
+    count: Counts
+    below: np.ndarray
+    above: np.ndarray
+
+    def merge(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.count + other.count,
+            np.maximum(self.below, other.below),
+            np.minimum(self.above, other.above),
+        )
+
+
+@dataclass(frozen=True)
+class Haul:
+    """The keys found in some cells, each with the flat number of its cell."""
+
+    cells: np.ndarray
+    keys: np.ndarray
+
+    def merge(self, other: "Haul") -> "Haul":
+        return Haul(np.append(self.cells, other.cells), np.append(self.keys, other.keys))
+
+
+def tally_of(edges: np.ndarray, center: Floats | None, part: Part) -> Tally:
+    def tally(xp: Any, keys: Array, columns: slice) -> tuple[np.ndarray, ...]:
+        count = count_up_to(keys, xp.asarray(edges[columns]))
+        limits, length = np.iinfo(keys.dtype), keys.shape[1]
+        after = count + xp.arange(len(keys))[:, None] * length
+        below = xp.where(count > 0, keys.take((after - 1).clip(0, None)), limits.min)
+        above = xp.where(count < length, keys.take(after.clip(0, keys.size - 1)), limits.max)
+        return to_host(count), to_host(below), to_host(above)
+
+    pieces = _read_sorted(part.block, edges, center, tally)
+    return reduce(Tally.merge, (Tally(*fields) for fields in pieces))
+
+
+def haul_of(bounds: np.ndarray, center: Floats | None, part: Part) -> Haul:
+    """`bounds` is (features, 2 * cells); a cell is above its first bound and up to its second."""
+
+    def haul(xp: Any, keys: Array, columns: slice) -> tuple[np.ndarray, ...]:
+        count = to_host(count_up_to(keys, xp.asarray(bounds[columns])))
+        starts, stops = (count + np.arange(len(keys))[:, None] * keys.shape[1]).reshape(-1, 2).T
+        sizes = stops - starts
+        cells = np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)
+        index = np.arange(len(cells)) + (stops - np.cumsum(sizes))[cells]
+        first_cell = columns.start * bounds.shape[1] // 2
+        return cells + first_cell, to_host(keys.take(xp.asarray(index)))
+
+    pieces = _read_sorted(part.block, bounds, center, haul)
+    return reduce(Haul.merge, (Haul(*fields) for fields in pieces))
+
+
+def _read_sorted(
+    block: Array,
+    edges: np.ndarray,
+    center: Floats | None,
+    read: Callable[[Any, Array, slice], tuple[np.ndarray, ...]],
+) -> Iterator[list[np.ndarray]]:
+    """For each piece of a block, what `read` finds in its sorted keys, joined over the columns."""
+    features = block.shape[1]
+
+    def read_piece(xp: Any, piece: Array) -> list[np.ndarray]:
+        outer, _, inner = piece.shape
+        values = xp.empty((features, outer, inner), f"f{edges.itemsize}")
+        copy_rows(values.transpose(1, 0, 2), piece)
+
+        def read_columns(columns: slice) -> tuple[np.ndarray, ...]:
+            some = values[columns].reshape(-1, outer * inner)
+            if center is not None:
+                with np.errstate(over="ignore"):
+                    some -= xp.asarray(center[columns, None])
+                xp.abs(some, out=some)
+            keys = _flip(some.view(edges.dtype))
+            keys.sort()
+            return read(xp, keys, columns)
+
+        on_host = xp is np
+        work = THREAD_VALUES if on_host else 2 * PIECE_VALUES
+        step = max(work // (row_count(piece) + edges.shape[1]), 1)
+        groups = [slice(start, start + step) for start in range(0, features, step)]
+        found = (thread_map if on_host else map)(read_columns, groups)
+        return [np.concatenate(field) for field in zip(*found, strict=True)]
+
+    for index in cut(block.shape, PIECE_VALUES):
+        with namespace_of(block) as xp:
+            fields = read_piece(xp, block[index])
+        yield fields

@@ -1,0 +1,63 @@
+"""Cutting a block into pieces of bounded size, on the host or on a device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpuscale.backends.cpu.threads import thread_map
+from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
+from gpuscale.typing import Array
+
+Index: TypeAlias = tuple[slice, slice, slice]
+
+CACHED_VALUES = 1 << 16
+"""A piece of this size stays in a core's cache, with a temporary or two."""
+
+
+def row_count(block: Array) -> int:
+    return int(block.shape[0] * block.shape[2])
+
+
+def cut(shape: tuple[int, ...], values: int) -> Iterator[Index]:
+    """Runs of whole rows, each of at most `values` values or one row; the first is the largest."""
+    outer, features, inner = shape
+    rows = max(values // features, 1)
+    outer_step = max(rows // inner, 1)
+    for i in range(0, outer, outer_step):
+        for j in range(0, inner, rows):
+            yield slice(i, i + outer_step), slice(None), slice(j, j + rows)
+
+
+def exact_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrower of float32 and float64 that fits a dtype."""
+    return FLOAT32 if fits_float32(dtype) else FLOAT64
+
+
+def to_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else np.asarray(array.get())
+
+
+@contextmanager
+def namespace_of(array: Array) -> Iterator[Any]:
+    """NumPy, or CuPy with the array's device made current."""
+    if isinstance(array, np.ndarray):
+        yield np
+    else:
+        import cupy
+
+        with array.device:
+            yield cupy
+
+
+def copy_rows(target: Array, block: Array, values: int = CACHED_VALUES) -> None:
+    """Copy between blocks of any strides; on the host, in threads, `values` at a time."""
+
+    def copy(index: Index) -> None:
+        target[index] = block[index]
+
+    if isinstance(block, np.ndarray):
+        thread_map(copy, list(cut(block.shape, values)))
+    else:
+        target[...] = block

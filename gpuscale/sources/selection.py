@@ -1,0 +1,143 @@
+"""Exact quantiles of rows that can only be read in passes, in bounded memory.
+
+A sample says roughly where each level lies. A counting pass over edges laid there leaves each
+level in one narrow cell, or settles it if the cell holds one tied value. Open cells are cut and
+counted again until they fit in memory, and a last pass collects them. The sample decides only how
+many passes this takes, never the answer.
+"""
+
+from functools import partial
+
+import numpy as np
+from sklearn import get_config
+
+from gpuscale.sources.base import Source
+from gpuscale.sources.cells import count_up_to, from_keys, haul_of, tally_of, to_keys
+from gpuscale.sources.survey import Survey
+from gpuscale.summaries import Levels, interpolate
+from gpuscale.typing import Floats
+
+MANY_LEVELS = 16
+"""From here on edges cost more than a pass does, so the cutting is spread over two passes."""
+
+FEWEST_CUTS = 8
+FREE_EDGES = 1 << 14
+"""This many edges cost nothing beside a pass, and leave less to collect."""
+
+
+def select(source: Source, survey: Survey, levels: Levels, center: Floats | None) -> Floats:
+    """The (levels, features) quantiles of x, or of |x - center|."""
+    selection = _Selection(source, survey, levels, center)
+    selection.count(selection.edges_from_sample())
+    while selection.size.sum() > selection.most_collected:
+        selection.count(selection.edges_in_cells())
+    if selection.size.any():
+        selection.collect()
+    lower, upper = from_keys(selection.low), from_keys(selection.high)
+    quantiles = interpolate(lower, upper, selection.fraction)
+    return np.ascontiguousarray(np.where(selection.empty, np.nan, quantiles).T)
+
+
+class _Selection:
+    """Arrays are (features, levels).
+
+    An open level's two neighbouring values are among the `size` keys from `low` to `high`, the
+    lower one at `offset`. A settled level has size 0, and `low` and `high` are those two values.
+    """
+
+    offset: np.ndarray
+    fraction: Floats
+    empty: np.ndarray
+
+    def __init__(self, source: Source, survey: Survey, levels: Levels, center: Floats | None):
+        self.source, self.levels, self.center = source, levels, center
+        self.rows = survey.extrema.rows
+        with np.errstate(over="ignore"):
+            sample = survey.sample if center is None else np.abs(survey.sample - center)
+        self.sample = np.sort(np.ascontiguousarray(sample.T))
+        self.ends = to_keys(np.array([-np.inf, np.inf], sample.dtype))
+        self.shape = len(self.sample), len(levels.numerators)
+        self.targets = self.shape[0] * self.shape[1]
+        self.low, self.high = (np.full(self.shape, end) for end in self.ends)
+        self.size = np.full(self.shape, self.rows)
+        budget = int(get_config()["working_memory"] * 2**20) // 4
+        self.most_cuts = max(budget // 128 // self.targets, FEWEST_CUTS)
+        self.most_collected = max(budget // 64, 4 * FEWEST_CUTS * self.targets)
+
+    def cuts(self, values: float, passes: int) -> int:
+        """How finely to cut so that `passes` more counts leave few enough of `values` to collect."""
+        # A level falls in a full cell more often than in a sparse one: twice the mean, doubled.
+        needed = 4 * values / self.most_collected
+        cuts = needed ** (1 / passes) if needed > FEWEST_CUTS else needed
+        cuts = max(cuts, FEWEST_CUTS, FREE_EDGES / self.targets)
+        return int(min(np.ceil(cuts), self.most_cuts))
+
+    def edges_from_sample(self) -> np.ndarray:
+        """Edges at even steps of the sample's distribution, about each level."""
+        last = np.maximum((~np.isnan(self.sample)).sum(axis=1, keepdims=True) - 1, 0)
+        # Six standard errors either way, or up to the next level's edges.
+        width = np.minimum(6 / np.sqrt(last + 1), 1 / max(self.shape[1] - 1, 1))
+        passes = 2 if self.shape[1] >= MANY_LEVELS else 1
+        cuts = self.cuts(self.rows * self.targets * float(width.min()), passes)
+        shares = self.levels.numerators[:, None] / self.levels.denominator
+        steps = np.linspace(-0.5, 0.5, cuts)
+
+        def column_edges(column: int) -> np.ndarray:
+            position = (shares + width[column] * steps).ravel().clip(0, 1) * last[column]
+            rank, values = position.astype(np.int64), self.sample[column].astype(np.float64)
+            after = np.minimum(rank + 1, last[column])
+            return self.keys_of(interpolate(values[rank], values[after], position - rank))
+
+        edges = np.stack([column_edges(column) for column in range(self.shape[0])])
+        edges.sort()
+        # A repeated edge is a tied value: an edge just below gives it a cell to itself.
+        edges[:, :-1] -= edges[:, :-1] == edges[:, 1:]
+        return edges
+
+    def edges_in_cells(self) -> np.ndarray:
+        """Edges at even steps across each cell."""
+        steps = np.linspace(0, 1, self.cuts(self.size.sum(), 1))[:-1]
+
+        def column_edges(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            even = self.keys_of(interpolate(from_keys(low), from_keys(high), steps))
+            # Halving the keys as well ends the search however many magnitudes a cell spans.
+            halfway = (low >> 1) + (high >> 1)
+            return np.hstack([low - 1, even, halfway, high - 1, high]).ravel()
+
+        cells = zip(self.low[..., None], self.high[..., None], strict=True)
+        return np.stack([column_edges(low, high) for low, high in cells])
+
+    def keys_of(self, values: Floats) -> np.ndarray:
+        return to_keys(values.astype(self.sample.dtype))
+
+    def count(self, edges: np.ndarray) -> None:
+        """One pass: move every open level into the cell between two edges that holds it."""
+        edges = np.hstack([edges.clip(*self.ends), np.tile(self.ends, (len(edges), 1))])
+        edges.sort()
+        tally = self.source.reduce(partial(tally_of, edges, self.center))
+        # Keys up to the first edge and beyond the last are NaN.
+        count = tally.count - tally.count[:, :1]
+        rank, fraction = self.levels.ranks(count[:, -1])
+        rank, self.fraction, self.empty = rank.T, fraction.T, count[:, -1:] == 0
+        end = count_up_to(count, rank).clip(1, edges.shape[1] - 1)
+        at = partial(np.take_along_axis, axis=1)
+        offset = rank - at(count, end - 1)
+        size = at(count, end) - at(count, end - 1)
+        least, greatest = at(tally.above, end - 1), at(tally.below, end)
+
+        is_last = offset == size - 1
+        is_first = (offset == 0) & (self.fraction == 0)
+        settled = is_last | is_first | (least == greatest) | self.empty
+        was_open = self.size > 0
+        np.copyto(self.low, np.where(is_last, greatest, least), where=was_open)
+        np.copyto(self.high, np.where(is_last, at(tally.above, end), greatest), where=was_open)
+        self.size, self.offset = np.where(was_open & ~settled, size, 0), offset
+
+    def collect(self) -> None:
+        """One pass: fetch the open cells, which settles every level."""
+        is_open = self.size > 0
+        bounds = np.stack([np.where(is_open, self.low - 1, self.high), self.high], axis=-1)
+        haul = self.source.reduce(partial(haul_of, bounds.reshape(len(bounds), -1), self.center))
+        keys = haul.keys[np.lexsort((haul.keys, haul.cells))]
+        lower = (np.cumsum(self.size).reshape(self.shape) - self.size + self.offset)[is_open]
+        self.low[is_open], self.high[is_open] = keys[lower], keys[lower + 1]
