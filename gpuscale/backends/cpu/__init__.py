@@ -1,0 +1,1 @@
+"""The NumPy backend: cache-sized tiles, spread over a pool of threads."""

@@ -1,0 +1,123 @@
+"""Column means and deviations, from float64 sums about a shift that lies amid the data.
+
+One pass is enough unless the sums show that the shift was far off or the squares out of range.
+"""
+
+import math
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.cpu.extrema import extrema
+from gpuscale.backends.cpu.ops import keep_where
+from gpuscale.backends.cpu.tiles import Strip, arrange, summarise
+from gpuscale.summaries import Moments, two_sum
+from gpuscale.typing import Floats
+
+MOST_CANCELLATION = 64
+"""How many times larger than the variance the mean square about the shift may be."""
+MOST_PASSES = 5
+"""Each pass brings the shift about fifteen digits closer to the mean."""
+_SAFE_SIZE = 1e130
+"""Values within this factor of 1 have squared differences that float64 holds."""
+
+
+def _guess_shift(block: np.ndarray, weights: np.ndarray | None) -> Floats:
+    """A middling value of four rows. Being one of the values, it leaves a constant column 0."""
+    outer, _, inner = block.shape
+    rows = [divmod(outer * inner * eighth // 8, inner) for eighth in (1, 3, 5, 7)]
+    values = np.array([block[o, :, i] for o, i in rows], np.float64)
+    if weights is not None:
+        values[[weights[o, 0, i] == 0 for o, i in rows]] = np.nan
+    shift = np.fmin(np.fmax(values[0], values[2]), np.fmax(values[1], values[3]))
+    return np.where(np.isfinite(shift), shift, 0.0)
+
+
+def _strip_sums(
+    block: np.ndarray,
+    weights: np.ndarray | None,
+    shrink: Floats | None,
+    shift: Floats,
+    strip: Strip,
+) -> np.ndarray:
+    """The weighted sums of 1, d and d * d, where d = x * shrink - shift."""
+    shift = strip.spread(shift)
+    shrink = None if shrink is None else strip.spread(shrink)
+    count: Any = 0.0
+    linear: Any = 0.0
+    square: Any = 0.0
+    has_nan = False
+    tiles_weights = repeat(None) if weights is None else strip.tiles(weights)
+    for tile, weight in zip(strip.tiles(block), tiles_weights, strict=False):
+        d = tile.astype(np.float64, order="C")
+        if shrink is not None:
+            d *= shrink
+        d -= shift
+        # NaN shows in the sum; once it has, the strip's other tiles are searched at once.
+        if not has_nan:
+            weighted = d if weight is None else d * weight
+            total = strip.reduce(np.add, weighted)
+            has_nan = bool(np.isnan(total).any())
+        if has_nan:
+            present = tile == tile
+            keep_where(present, d)
+            weighted = d if weight is None else d * weight
+            total = strip.reduce(np.add, weighted)
+            count += (
+                strip.reduce(np.add, present.view(np.uint8), np.uint32)
+                if weight is None
+                else strip.reduce(np.add, present * weight)
+            )
+        else:
+            count += d.size // total.size if weight is None else strip.reduce(np.add, weight)
+        linear += total
+        d *= weighted
+        square += strip.reduce(np.add, d)
+    return strip.finish(np.add, np.array([np.broadcast_to(count, linear.shape), linear, square]))
+
+
+def _shrink_into_range(block: np.ndarray, suspect: np.ndarray) -> Floats:
+    """Powers of two that bring the suspect columns near 1, where they are far from it."""
+    found = extrema(block)
+    size = np.maximum(-found.minimum, found.maximum)
+    far = suspect & ((size > _SAFE_SIZE) | (size < 1 / _SAFE_SIZE))
+    return np.ldexp(1.0, np.where(far, -np.frexp(size)[1].clip(-1000, 1000), 0))
+
+
+def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
+    unit = 1.0
+    if weights is None:
+        (block,) = arrange(block)
+    else:
+        heaviest = float(weights.max())
+        if heaviest > 0 and not 1e-20 < heaviest < 1e20:
+            unit = math.ldexp(0.5, math.frexp(heaviest)[1])
+            weights = weights / unit
+        block, weights = arrange(block, np.broadcast_to(weights, block.shape))
+    shift = _guess_shift(block, weights)
+    shrink: Floats | None = None
+    in_range = False
+    with np.errstate(all="ignore"):
+        for _ in range(MOST_PASSES):
+            work = partial(_strip_sums, block, weights, shrink, shift)
+            count, linear, square = summarise(work, block)
+            step, mean_square = linear / count, square / count
+            variance = mean_square - step * step
+            mean, low = two_sum(shift, step)
+            if not in_range:
+                in_range = True
+                suspect = ~np.isfinite(square)
+                if block.dtype == np.float64:
+                    suspect |= np.maximum(mean_square, shift * shift) < _SAFE_SIZE**-2
+                if suspect.any() and np.any((powers := _shrink_into_range(block, suspect)) != 1):
+                    shrink, shift = powers, shift * powers
+                    continue
+            cancelled = mean_square > MOST_CANCELLATION * variance
+            if not cancelled.any():
+                break
+            shift = np.where(cancelled, mean, shift)
+        scale = 1.0 if shrink is None else shrink
+        std = np.sqrt(np.maximum(variance, 0))
+        return Moments(count * unit, mean / scale, low / scale, std / scale)

@@ -1,0 +1,142 @@
+"""`maps.Quantile` on a tile: a branch-free search among each column's distinct quantiles."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from gpuscale import formulas
+from gpuscale.backends.cpu.ops import NumpyOps
+from gpuscale.backends.cpu.tiles import Strip
+from gpuscale.maps import NORMAL_LIMIT
+
+BUCKETS = 4096
+"""Entries for each feature in the guide that shortens the search."""
+
+
+class Ranker:
+    """Search tables for some features. Knots are distinct quantiles, padded with NaN."""
+
+    def __init__(self, quantiles: np.ndarray) -> None:
+        columns = np.ascontiguousarray(quantiles.T)
+        features, levels = columns.shape
+        self.last = max(levels - 1, 1)
+        ends_run = np.ones(columns.shape, bool)
+        np.not_equal(columns[:, :-1], columns[:, 1:], out=ends_run[:, :-1])
+        self.counts = np.count_nonzero(ends_run, axis=1)
+        self.width = int(self.counts.max())
+        used = np.arange(self.width) < self.counts[:, None]
+        each, top = np.arange(features), self.counts - 1
+
+        self.knots = np.full(used.shape, np.nan, columns.dtype)
+        self.knots[used] = columns[ends_run]
+        self.uppers = np.roll(self.knots, -1, axis=1)
+        # No value lies above the top knot, so any other number closes its interval.
+        self.uppers[each, top] = columns[:, -1] == 0
+
+        # Each knot's rank for a value equal to it, and for the values just above it.
+        self.ranks = np.zeros((*used.shape, 2), columns.dtype)
+        on, after = self.ranks[..., 0], self.ranks[..., 1]
+        after[used] = np.broadcast_to(np.arange(levels, dtype=columns.dtype), columns.shape)[
+            ends_run
+        ]
+        on[:, 1:] = (after[:, :-1] + after[:, 1:] + 1) / 2
+        on[each, top] = after[each, top] = self.last
+        on[:, 0] = 0
+        self.ends = np.array([columns[:, 0], columns[:, -1]])
+        self.starts = each * self.width
+
+    @cached_property
+    def _squash(self) -> np.ndarray:
+        """Rows: the middle and the reach of each feature's knots, and its middle bucket."""
+        each = np.arange(len(self.knots))
+        low, middle, high = (self.knots[each, self.counts * k // 4] for k in (1, 2, 3))
+        limits = np.finfo(self.knots.dtype)
+        reach = (high / 2 - low / 2).clip(limits.tiny, limits.max / BUCKETS)
+        return np.array([middle, reach, (each + 0.5) * (BUCKETS + 2)], self.knots.dtype)
+
+    @staticmethod
+    def _bucket(x: np.ndarray, squash: np.ndarray) -> np.ndarray:
+        """A bucket that never falls as x rises, rounding included. NaN gives any number."""
+        middle, reach, central = squash
+        distance = x - middle
+        place = np.abs(distance)
+        place += reach
+        np.divide(reach * (BUCKETS // 2), place, out=place)
+        np.subtract(BUCKETS // 2, place, out=place)
+        np.copysign(place, distance, out=place)
+        place += central
+        return place.astype(np.intp)
+
+    @cached_property
+    def _guide(self) -> tuple[np.ndarray, int]:
+        """Where the search starts for each bucket, and how many knots it must then cover."""
+        features = len(self.knots)
+        buckets = self._bucket(self.knots, self._squash[..., None])[~np.isnan(self.knots)]
+        crowd = np.bincount(buckets, minlength=features * (BUCKETS + 2)).reshape(features, -1)
+        window = min(int(crowd.max()) + 1, self.width)
+        before = crowd.cumsum(axis=1) - crowd - 1
+        return before.clip(0, self.width - window) + self.starts[:, None], window
+
+    def rank(
+        self, ops: NumpyOps, x: np.ndarray, strip: Strip, guided: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """See `formulas.rank_between`. A guide pays where the rows outnumber its buckets."""
+        lowest, highest = strip.lay_out(self.ends)
+        inside = np.minimum(np.maximum(x, lowest), highest)
+        if guided:
+            guide, window = self._guide
+            index = guide.take(self._bucket(inside, strip.lay_out(self._squash)), mode="clip")
+        else:
+            index, window = np.empty(x.shape, np.intp), self.width
+            index[...] = strip.lay_out(self.starts)
+        knots = self.knots.ravel()
+        while window > 1:
+            half = window // 2
+            reached = knots[half:].take(index, mode="clip") <= inside
+            index += reached if half == 1 else reached * half
+            window -= half
+        lower, upper = knots.take(index, mode="clip"), self.uppers.take(index, mode="clip")
+        index += index
+        # x, not `inside`: a value above a constant column has the top rank.
+        index += x > lower
+        rank = self.ranks.take(index, mode="clip")
+        return formulas.rank_between(ops, inside, lower, upper, rank, self.last)
+
+
+def score(
+    ops: NumpyOps, below: np.ndarray, above: np.ndarray, last: int, normal: bool, out: np.ndarray
+) -> np.ndarray:
+    """A rank as a share of all ranks, or as a normal score."""
+    if not normal:
+        return np.divide(below, last, out=out)
+    if below.dtype == np.float32:
+        return formulas.normal_score(ops, below, above, last, out)
+    z = np.copysign(ndtri(np.minimum(below, above) / last), below - above)
+    return ops.clip(z, -NORMAL_LIMIT, NORMAL_LIMIT, out)
+
+
+def values_at(
+    ops: NumpyOps, quantiles: np.ndarray, z: np.ndarray, strip: Strip, normal: bool, limit: float
+) -> np.ndarray:
+    """The inverse, in float64: a float32 rank is too coarse beside a wide gap between quantiles."""
+    levels, features = quantiles.shape
+    last = levels - 1
+    if normal:
+        # Counted from the nearer end, where the tail's probability is accurate.
+        depth = np.abs(z)
+        position = ndtr(-depth)
+        position *= depth < limit
+    else:
+        position = z.clip(0, 1)
+    position *= last
+    whole = np.floor(position)
+    position -= whole
+    near = whole.astype(np.intp)
+    far = np.minimum(near + 1, last)
+    if normal:
+        from_top = (z > 0) * last
+        near, far = np.abs(near - from_top), np.abs(far - from_top)
+    column = strip.spread(np.arange(features))
+    lower, upper = (quantiles.take(level * features + column, mode="clip") for level in (near, far))
+    return formulas.blend(ops, lower, upper, position)

@@ -1,0 +1,74 @@
+"""One pool of threads for all passes. NumPy releases the GIL while it works on a tile."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MOST_THREADS = 8
+"""Each thread needs the GIL between NumPy calls, and scratch memory of its own."""
+
+_BUFFER_SIZE = 1024
+"""NumPy copies rows shorter than its buffer into it, which costs more than it saves here."""
+
+
+def thread_count() -> int:
+    """The CPUs that this process may use, within OMP_NUM_THREADS as joblib and Dask set it."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    limit = int(asked) if asked.isdecimal() else 0
+    return min(cpus or 1, limit or MOST_THREADS, MOST_THREADS)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS - 1, thread_name_prefix="gpuscale")
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child inherits the pool but none of its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The function's result for each item, in order, with floating-point warnings off."""
+    results: list[Any] = [None] * len(items)
+    waiting = deque(enumerate(items))
+
+    def work() -> None:
+        with np.errstate(all="ignore"):
+            np.setbufsize(_BUFFER_SIZE)  # errstate restores it
+            try:
+                while task := _next(waiting):
+                    results[task[0]] = function(task[1])
+            finally:
+                waiting.clear()  # After an error or Ctrl-C, the other threads stop too.
+
+    threads = min(thread_count(), len(items)) if len(items) > 1 else 1
+    helpers: list[Future[None]] = []
+    # Once the main thread has ended the pool takes no work, and this thread does it all.
+    with suppress(RuntimeError):
+        helpers.extend(_pool().submit(work) for _ in range(threads - 1))
+    try:
+        work()
+    finally:
+        # A helper still queued behind another caller's work has nothing left to do.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    return results
+
+
+def _next(waiting: deque[T]) -> T | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None
