@@ -1,5 +1,6 @@
 """Feature scaling at memory speed: on the GPU through CuPy, and on the CPU through NumPy."""
 
+from gpuscale.backends.report import show_config
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.maxabs import MaxAbsScaler
 from gpuscale.scalers.minmax import MinMaxScaler
@@ -16,4 +17,5 @@ __all__ = [
     "QuantileTransformer",
     "RobustScaler",
     "StandardScaler",
+    "show_config",
 ]

@@ -4,9 +4,10 @@ import math
 import multiprocessing
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -117,6 +118,20 @@ def parse_device(device: str) -> tuple[str, int | None]:
 def home_of(array: Array) -> int | None:
     """The GPU that holds an array, or None for the host."""
     return None if isinstance(array, np.ndarray) else int(array.device.id)
+
+
+def namespace(array: Array) -> Any:
+    """NumPy or CuPy, whichever the array belongs to."""
+    if isinstance(array, np.ndarray):
+        return np
+    import cupy
+
+    return cupy
+
+
+def beside(array: Array) -> AbstractContextManager[Any]:
+    """Makes the array's GPU current: CuPy allocates and launches on the current one."""
+    return nullcontext() if isinstance(array, np.ndarray) else array.device
 
 
 def choose(device: str, home: int | None, nbytes: int, work: Work) -> int | None:

@@ -69,8 +69,10 @@ class Dense(Data):
     def writable(self) -> bool:
         """Whether `copy=False` may overwrite `array`, and return `original`."""
         array = self.array
-        # CuPy has no read-only flag, not even on a broadcast array.
-        return array.flags.writeable if isinstance(array, np.ndarray) else 0 not in array.strides
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            return False
+        # A broadcast array repeats its memory, and CuPy has no flag to say so.
+        return all(step or size == 1 for size, step in zip(array.shape, array.strides, strict=True))
 
     def new_output(self) -> tuple[Any, Array]:
         """The result as the user gets it, and as an array. Its memory is dense, in `order`."""

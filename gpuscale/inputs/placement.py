@@ -1,30 +1,22 @@
 """Runs a block where dispatch says, wherever the block lives."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import MAP_WORK, Work, backend_for, choose, home_of, move
+from gpuscale.backends.dispatch import (
+    MAP_WORK,
+    Work,
+    backend_for,
+    beside,
+    choose,
+    home_of,
+    move,
+    namespace,
+)
 from gpuscale.maps import Map
 from gpuscale.sources.base import Part, Source
 from gpuscale.sources.memory import MemorySource
 from gpuscale.typing import Array
-
-
-def namespace(array: Array) -> Any:
-    """NumPy or CuPy, whichever the array belongs to."""
-    if isinstance(array, np.ndarray):
-        return np
-    import cupy
-
-    return cupy
-
-
-def beside(array: Array) -> AbstractContextManager[Any]:
-    """Makes the array's GPU current: CuPy allocates and launches on the current one."""
-    return nullcontext() if isinstance(array, np.ndarray) else array.device
 
 
 def source_of(block: Array, weights: Array | None, device: str, work: Work) -> Source:

@@ -50,7 +50,8 @@ class _Plan:
     contents: list[bytes]
 
 
-class Transformer(
+# `in_container` does the work of scikit-learn's wrapper, which cannot match columns by name.
+class Transformer(  # type: ignore[call-arg]
     OneToOneFeatureMixin, TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None
 ):
     """Fits statistics from a `Source` and applies them as a `Map`.
@@ -184,10 +185,10 @@ class Transformer(
             fitted["n_features_in_"] = data.n_features
             optional = {"feature_names_in_": data.names, "_frame_columns": data.frame_columns}
             for name, value in optional.items():
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
                 if value is not None:
                     fitted[name] = value
-        vars(self).update(fitted, _plans={})
+        self.__dict__.update(fitted, _plans={})
         return self
 
     def _apply(self, X: Any, inverse: bool, copy: bool | None) -> Any:
@@ -277,7 +278,7 @@ class Transformer(
         return tags
 
 
-class Scaler(Transformer, auto_wrap_output_keys=None):
+class Scaler(Transformer):
     """A transformer of each feature by itself, which can be undone."""
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
@@ -298,6 +299,7 @@ class Scaler(Transformer, auto_wrap_output_keys=None):
 
 
 def _with_name(error: BadColumnError, data: Data) -> BadColumnError:
-    if data.names is None or not isinstance(error.column, int):
+    names = data.names if data.frame_columns is None else data.reading.columns
+    if names is None or not isinstance(error.column, int):
         return error
-    return error.named(data.names[error.column])
+    return error.named(names[error.column])

@@ -12,7 +12,7 @@ from gpuscale.scalers.spread import SHRINK, unshrunk
 from gpuscale.typing import Floats
 
 
-class CenteredScaler(Scaler, auto_wrap_output_keys=None):
+class CenteredScaler(Scaler):
     _parameter_constraints: ClassVar = {
         **Scaler._parameter_constraints,
         "with_centering": ["boolean"],

@@ -8,7 +8,7 @@ from gpuscale.scalers.base import Scaler
 from gpuscale.sources.base import Source
 
 
-class IncrementalScaler(Scaler, auto_wrap_output_keys=None):
+class IncrementalScaler(Scaler):
     @abstractmethod
     def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
         """With `resume`, the attributes for the rows seen so far and these together."""
@@ -27,8 +27,5 @@ class IncrementalScaler(Scaler, auto_wrap_output_keys=None):
         -------
         self
         """
-        return self._continue_fit(X, y)
-
-    def _continue_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         resume = hasattr(self, "n_samples_seen_")
-        return self._fit(X, y, partial(self._fit_source, resume=resume), sample_weight, resume)
+        return self._fit(X, y, partial(self._fit_source, resume=resume), resume=resume)

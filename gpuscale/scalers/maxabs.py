@@ -11,6 +11,7 @@ from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.spread import scale_from
 from gpuscale.sources.base import Source
+from gpuscale.typing import Floats
 
 
 class MaxAbsScaler(IncrementalScaler):
@@ -50,6 +51,7 @@ class MaxAbsScaler(IncrementalScaler):
     _parameter_constraints: ClassVar = {**Scaler._parameter_constraints, "clip": ["boolean"]}
     _map_attributes = ("scale_",)
 
+    scale_: Floats
     n_samples_seen_: int
 
     def __init__(

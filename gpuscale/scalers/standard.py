@@ -1,6 +1,7 @@
 """Z-scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -64,7 +65,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
     _map_attributes = ("mean_", "scale_")
 
     _moments: Moments | None = None
-    """More than the attributes hold: the mean's low part, and a deviation whose square overflows."""
+    """What the attributes lose: the mean's low part, and a deviation whose square overflows."""
 
     def __init__(
         self,
@@ -101,53 +102,42 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         -------
         self
         """
-        return self._fit(X, y, self._fit_source, sample_weight)
+        return self._fit_weighted(X, y, sample_weight, resume=False)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add a batch to the fit. The parameters are those of `fit`."""
-        return self._continue_fit(X, y, sample_weight)
+        return self._fit_weighted(X, y, sample_weight, resume=hasattr(self, "n_samples_seen_"))
 
     @with_callbacks
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        learn: Callable[[Source], dict[str, Any]],
-        sample_weight: Any = None,
-        resume: bool = False,
-    ) -> Self:
-        original = X.original if isinstance(X, Data) else X
+    def _fit_weighted(self, X: Any, y: Any, sample_weight: Any, resume: bool) -> Self:
+        learn = partial(self._fit_source, resume=resume, weighted=sample_weight is not None)
         task = {
             "estimator": self,
-            "X": original,
+            "X": X.original if isinstance(X, Data) else X,
             "y": y,
             "metadata": {"sample_weight": sample_weight},
         }
         context = self._init_callback_context()
         context.call_on_fit_task_begin(**task)
-
-        def learn_weighted(source: Source) -> dict[str, Any]:
-            fitted = learn(source)
-            count = fitted["n_samples_seen_"]
-            if sample_weight is None and (count % 1 == 0).all() and count.max() < 2**63:
-                fitted["n_samples_seen_"] = count.astype(np.int64)
-            return fitted
-
-        super()._fit(X, y, learn_weighted, sample_weight, resume)
+        self._fit(X, y, learn, sample_weight, resume)
         context.call_on_fit_task_end(**task, reconstruction_attributes={})
         return self
 
     def _sparse_rule(self) -> SparseRule:
         return centering_rule("with_mean", self.with_mean)
 
-    def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
+    def _fit_source(
+        self, source: Source, resume: bool = False, weighted: bool = False
+    ) -> dict[str, Any]:
         moments = source.moments()
         if resume:
             moments = self._moments_so_far().merge(moments)
+            weighted |= np.asarray(self.n_samples_seen_).dtype.kind == "f"
         count = moments.count
+        seen = count.astype(np.float64 if weighted else np.int64)
         fitted = {
             "_moments": moments,
-            "n_samples_seen_": count[0] if count.min() == count.max() else count.copy(),
+            "n_samples_seen_": seen[0] if count.min() == count.max() else seen,
             "mean_": moments.mean.copy() if self.with_mean or self.with_std else None,
             "var_": None,
             "scale_": None,
