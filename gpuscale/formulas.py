@@ -225,7 +225,7 @@ def rank_between(
     return below, above
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     total = x * coefficients[0]
     for coefficient in coefficients[1:-1]:
         total += coefficient
@@ -241,8 +241,8 @@ def normal_score(ops: Ops, below: Array, above: Array, last: int, out: Array = N
     depth = -ops.xp.log(ops.clip(spread, NORMAL_TAIL / 2, 1))
     z = below - above
     z /= last
-    z *= _polynomial(depth, _SCORE_ABOVE)
-    z /= _polynomial(depth, _SCORE_BELOW)
+    z *= polynomial(depth, _SCORE_ABOVE)
+    z /= polynomial(depth, _SCORE_BELOW)
     return ops.clip(z, -NORMAL_LIMIT, NORMAL_LIMIT, out=out)
 
 

@@ -10,10 +10,12 @@ from gpuscale.inputs.arrays import read_array, read_array_like
 from gpuscale.inputs.base import Data, Reading
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import read_frame
+from gpuscale.inputs.tensors import read_tensor
 from gpuscale.typing import Array
 
 READERS: list[Callable[[Any, Reading], Data | None]] = [
     read_array,
+    read_tensor,
     read_frame,
 ]
 """Tried in order. Each returns None for what is not its kind, and imports no library to tell."""

@@ -1,0 +1,1 @@
+"""Maps in torch's own operators, for autograd, compilers and exporters. Imports torch."""

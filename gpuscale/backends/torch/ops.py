@@ -1,0 +1,75 @@
+"""The steps of `formulas` that compilers and exporters get wrong or lack."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.polynomial import Chebyshev, Polynomial
+from scipy.special import erfcx
+from torch import Tensor
+
+from gpuscale import formulas
+from gpuscale.maps import NORMAL_LIMIT
+
+# The normal tail beyond a is exp(-a^2 / 2) times a smooth function of a / (a + _TAIL_KNEE).
+# Interpolating that function at this degree is accurate to a few float64 roundings.
+_TAIL_KNEE, _TAIL_DEGREE = 4.0, 18
+_TAIL_END = (NORMAL_LIMIT + 0.1) / (NORMAL_LIMIT + 0.1 + _TAIL_KNEE)
+
+
+def _fit_tail() -> tuple[float, ...]:
+    def scaled_tail(t: np.ndarray) -> np.ndarray:
+        return np.asarray(erfcx(_TAIL_KNEE * t / (1 - t) / math.sqrt(2)) / 2)
+
+    fit = Chebyshev.interpolate(scaled_tail, _TAIL_DEGREE, [0, _TAIL_END])
+    return tuple(Chebyshev(fit.coef).convert(kind=Polynomial).coef[::-1].tolist())
+
+
+_TAIL = _fit_tail()
+
+
+def is_traced() -> bool:
+    """Whether operators are being recorded for a compiler or an exporter."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+class TorchOps(formulas.Ops):
+    def __init__(self) -> None:
+        super().__init__(torch)
+
+    def expm1(self, t: Tensor) -> Tensor:
+        if not is_traced():
+            return torch.expm1(t)
+        # ONNX and inductor's CPU code rewrite expm1 as exp - 1, which cancels near zero.
+        return torch.tanh(t * 0.5) * (torch.exp(t) + 1)
+
+    def normal_tail(self, a: Tensor) -> Tensor:
+        """P(Z > a) for float64 a from 0 to NORMAL_LIMIT, accurate relative to itself."""
+        if not is_traced():
+            return torch.special.erfc(a * math.sqrt(0.5)) * 0.5
+        # ONNX has only erf, and 1 - erf cancels.
+        t = a / (a + _TAIL_KNEE) * (2 / _TAIL_END) - 1
+        return torch.exp(a * a * -0.5) * formulas.polynomial(t, _TAIL)
+
+    def count_below(self, quantiles: Tensor, x: Tensor, or_equal: bool) -> Tensor:
+        """How many of a feature's quantiles, (levels, features), lie below each x, (..., features)."""
+        levels, features = quantiles.shape
+        if not is_traced():
+            columns = x.reshape(-1, features).T.contiguous()
+            found = torch.searchsorted(quantiles.T.contiguous(), columns, right=or_equal)
+            return found.T.reshape(x.shape)
+        # ONNX has no searchsorted. A binary search of fixed depth needs only gathers.
+        count, unknown = torch.zeros_like(x, dtype=torch.int64), int(levels) + 1
+        while unknown > 1:
+            step = unknown // 2
+            probe = self.take(quantiles, count + (step - 1))
+            count = torch.where(probe <= x if or_equal else probe < x, count + step, count)
+            unknown -= step
+        return count
+
+    def take(self, quantiles: Tensor, level: Tensor) -> Tensor:
+        """Each feature's quantile at a level, (..., features)."""
+        return quantiles.gather(0, level.reshape(-1, quantiles.shape[1])).reshape(level.shape)
+
+
+OPS = TorchOps()

@@ -1,0 +1,69 @@
+"""torch tensors: read where they lie, on torch's stream, into outputs that torch allocates."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.torch.bridge import NUMPY_DTYPES, current_stream, float_dtype, host_view
+from gpuscale.backends.torch.mapping import apply_once
+from gpuscale.inputs.base import Reading
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.tensors import require_cupy
+from gpuscale.maps import Map
+from gpuscale.typing import Array
+
+
+@contextmanager
+def _on_torch_stream(tensor: torch.Tensor) -> Iterator[Any]:
+    cupy, gpu = require_cupy(), tensor.get_device()
+    with cupy.cuda.Device(gpu), current_stream(gpu):
+        yield cupy
+
+
+def _view(tensor: torch.Tensor) -> Array:
+    if not tensor.is_cuda:
+        return host_view(tensor)
+    # With both libraries on one stream, DLPack has nothing to wait for.
+    with _on_torch_stream(tensor) as cupy:
+        return cupy.from_dlpack(tensor)
+
+
+class TorchTensor(Dense):
+    def __init__(self, original: torch.Tensor, reading: Reading) -> None:
+        self.float_dtype = float_dtype(original.dtype)
+        super().__init__(original, reading, _view(original.detach().resolve_neg()))
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        return NUMPY_DTYPES[self.float_dtype]
+
+    @property
+    def writable(self) -> bool:
+        tensor = self.original
+        return not (tensor.requires_grad or tensor.is_neg() or 0 in tensor.stride())
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return _on_torch_stream(self.original) if self.original.is_cuda else super().scope()
+
+    def new_output(self) -> tuple[Any, Array]:
+        tensor = self.original
+        out = torch.empty_permuted(
+            tensor.shape, self.order, dtype=self.float_dtype, device=tensor.device
+        )
+        return out, _view(out)
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        tensor = self.original
+        if tensor.requires_grad and torch.is_grad_enabled():
+            # The backend raises and warns as for any input; torch's operators record the graph.
+            flags = super().apply(map, copy, check)[1] if check else Flags.NONE
+            return apply_once(map, tensor, self.axis), flags
+        result, flags = super().apply(map, copy, check)
+        if result is tensor:
+            # A graph that saved the old values must notice that they are gone.
+            torch.autograd.graph.increment_version(tensor)
+        return result, flags
