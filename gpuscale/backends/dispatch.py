@@ -134,6 +134,10 @@ def beside(array: Array) -> AbstractContextManager[Any]:
     return nullcontext() if isinstance(array, np.ndarray) else array.device
 
 
+def work_of(map: Map) -> Work:
+    return MAP_WORK.get(type(map), Work.LIGHT)
+
+
 def choose(device: str, home: int | None, nbytes: int, work: Work) -> int | None:
     """The GPU for data that lives at `home`, or None for the CPU."""
     kind, gpu = parse_device(device)

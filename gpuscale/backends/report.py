@@ -16,9 +16,8 @@ def _cuda_lines() -> list[str]:
     runtime = cupy.cuda.runtime
     driver = runtime.driverGetVersion()
     nvrtc = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
-    lines = [
-        f"CuPy {cupy.__version__}, CUDA driver {driver // 1000}.{driver % 1000 // 10}, NVRTC {nvrtc}"
-    ]
+    release = f"{driver // 1000}.{driver % 1000 // 10}"
+    lines = [f"CuPy {cupy.__version__}, CUDA driver {release}, NVRTC {nvrtc}"]
     for gpu in range(runtime.getDeviceCount()):
         card = runtime.getDeviceProperties(gpu)
         lines.append(

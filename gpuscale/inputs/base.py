@@ -1,5 +1,6 @@
 """What a scaler needs from its input, whatever kind of object that is."""
 
+import warnings
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import Work
+from gpuscale.errors import BadColumnError
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
 
@@ -47,6 +49,8 @@ class Data(ABC):
     is_vector = False
     """Whether the input is 1-D, and so a single feature."""
     is_sparse = False
+    is_lazy = False
+    """Whether `apply` only plans the work."""
 
     def __init__(self, original: Any, reading: Reading) -> None:
         self.original, self.reading = original, reading
@@ -84,3 +88,20 @@ def reshape_error(found: str) -> ValueError:
         "array.reshape(-1, 1) if your data has a single feature or array.reshape(1, -1) if it "
         "contains a single sample."
     )
+
+
+def with_name(error: BadColumnError, data: Data) -> BadColumnError:
+    names = data.names if data.frame_columns is None else data.reading.columns
+    if names is None or not isinstance(error.column, int):
+        return error
+    return error.named(names[error.column])
+
+
+def warn_of_no_preimage(flags: Flags) -> None:
+    if flags and Flags.NO_PREIMAGE in flags:
+        warnings.warn(
+            "Some values in the inverse-transformed data are NaN: they lie outside the "
+            "range that the transformation can produce.",
+            UserWarning,
+            stacklevel=4,
+        )

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import Work, home_of, move
+from gpuscale.backends.dispatch import Work, beside, home_of, move, namespace
 from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
-from gpuscale.inputs.integers import coarse_columns, require_resolution
-from gpuscale.inputs.placement import apply_map, beside, namespace, source_of
+from gpuscale.inputs.integers import coarse_columns, require_resolution, witnesses
+from gpuscale.inputs.placement import apply_map, source_of
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import FLOAT64, Map
 from gpuscale.sources.base import Source
@@ -109,6 +109,15 @@ class Dense(Data):
             return self.original, flags
         result, out = self.new_output()
         return result, apply_map(map, block, self.as_block(out), self.reading.device, check)
+
+    def suspect_integers(self) -> dict[int, np.ndarray]:
+        """For a batch: witnesses of the columns that would be too coarse if it were all there is."""
+        if not self._has_wide_integers():
+            return {}
+        with self.scope(), beside(self.array):
+            source = source_of(self.as_block(self.array), None, self.reading.device, Work.LIGHT)
+            columns = coarse_columns(source.extrema())
+            return {j: move(witnesses(self._stored_column(j).ravel()), None) for j in columns}
 
     def _has_wide_integers(self) -> bool:
         return bool(self.array.dtype.kind in "iu" and self.array.itemsize == 8)

@@ -30,3 +30,17 @@ def require_resolution(values: Array, column: int) -> None:
             f"They span {high - low}, and beyond 2**53 they round to steps of {step}. Subtract "
             f"an offset such as {low} first.",
         )
+
+
+def witnesses(values: Array) -> Array:
+    """The few of a column's values that decide `require_resolution`, for batches to merge."""
+    least_round = (values & -values).argmin() if values.dtype.kind in "iu" else 0
+    return values[[int(values.argmin()), int(values.argmax()), int(least_round)]]
+
+
+def require_resolution_of(suspects: dict[int, np.ndarray]) -> None:
+    """The check of a whole data set, from the `witnesses` of the columns that every batch doubted."""
+    for column, values in suspects.items():
+        low, high = values[:2, None].astype(np.float64)
+        if coarse_columns(Extrema(len(values), np.zeros(1, bool), low, high)):
+            require_resolution(values, column)

@@ -4,7 +4,6 @@ import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import (
-    MAP_WORK,
     Work,
     backend_for,
     beside,
@@ -12,6 +11,7 @@ from gpuscale.backends.dispatch import (
     home_of,
     move,
     namespace,
+    work_of,
 )
 from gpuscale.maps import Map
 from gpuscale.sources.base import Part, Source
@@ -35,7 +35,7 @@ def source_of(block: Array, weights: Array | None, device: str, work: Work) -> S
 def apply_map(map: Map, block: Array, out: Array, device: str, check: bool) -> Flags:
     """Write the mapped block to `out`, which lives beside it, or is the block itself."""
     home = home_of(block)
-    gpu = choose(device, home, block.nbytes, MAP_WORK.get(type(map), Work.LIGHT))
+    gpu = choose(device, home, block.nbytes, work_of(map))
     if check and out is block:
         _raise_for_bad_input(map, block, device)
     if gpu == home:

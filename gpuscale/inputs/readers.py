@@ -1,5 +1,6 @@
 """Finds the reader for a user's object."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,20 @@ from gpuscale.inputs.frames import read_frame
 from gpuscale.inputs.tensors import read_tensor
 from gpuscale.typing import Array
 
+
+def read_dask(X: Any, reading: Reading) -> Data | None:
+    is_array = isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ()))
+    frames = sys.modules.get("dask.dataframe")
+    if not (is_array or (frames and isinstance(X, frames.DataFrame | frames.Series))):
+        return None
+    from gpuscale.inputs.dask import DaskArray, DaskFrame
+
+    return DaskArray(X, reading) if is_array else DaskFrame(X, reading)
+
+
 READERS: list[Callable[[Any, Reading], Data | None]] = [
     read_array,
+    read_dask,
     read_tensor,
     read_frame,
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.inputs.placement import beside
+from gpuscale.backends.dispatch import beside
 from gpuscale.typing import Array
 
 

@@ -1,7 +1,7 @@
 """What all scalers share: scikit-learn's estimator contract, over any input and device."""
 
 import dataclasses
-import warnings
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -12,16 +12,26 @@ import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
+from sklearn.utils._param_validation import validate_parameter_constraints
 from sklearn.utils.validation import check_is_fitted
 
-from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import Work, parse_device
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import Data, Reading, SparseRule, reshape_error
+from gpuscale.inputs.base import (
+    Data,
+    Reading,
+    SparseRule,
+    reshape_error,
+    warn_of_no_preimage,
+    with_name,
+)
+from gpuscale.inputs.batches import Batches
+from gpuscale.inputs.plain import apply_plain
 from gpuscale.inputs.readers import host_array, read
 from gpuscale.maps import Map
-from gpuscale.scalers.features import check_features, column_names, in_container
+from gpuscale.scalers.features import check_features, column_names, in_container, wants_frame
 from gpuscale.sources.base import Source
+from gpuscale.sources.ranks import Ranks, TorchRanks
 from gpuscale.typing import Floats
 
 DENSE_ONLY = SparseRule(
@@ -39,6 +49,12 @@ def centering_rule(parameter: str, centers: bool) -> SparseRule:
     return SparseRule(refusal=(ValueError, message) if centers else None)
 
 
+@cache
+def _defaults(cls: type) -> dict[str, Any]:
+    parameters = inspect.signature(cls).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Plan:
     """What repeated transforms reuse, until an attribute is assigned or a vector is edited."""
@@ -46,6 +62,8 @@ class _Plan:
     map: Map
     reading: Reading
     n_features: int | None
+    is_plain: bool
+    """Whether a 2-D array needs no check but for its width."""
     vectors: list[np.ndarray]
     contents: list[bytes]
 
@@ -108,6 +126,46 @@ class Transformer(  # type: ignore[call-arg]
         """
         return self._fit(X, y, self._fit_source)
 
+    def fit_batches(
+        self, batches: Any, *, process_group: Any = None, progress: bool = True
+    ) -> Self:
+        """Fit to rows that come in batches, as if they were one array, in bounded memory.
+
+        Parameters
+        ----------
+        batches : DataLoader, list, or function that returns an iterator
+            Gives arrays, tensors or frames; of a tuple such as `(x, y)`, the first item is used.
+            Robust, MAD, power and quantile fits read it several times, and every pass must give
+            the same rows, in any order.
+        process_group : torch.distributed.ProcessGroup, optional
+            Fit over the batches of all its ranks, which must all make this call.
+        progress : bool, default=True
+            Whether a long fit shows a progress bar, in a terminal or a notebook.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from gpuscale import RobustScaler
+        >>> RobustScaler().fit_batches([np.array([[9.0], [1.0]]), np.array([[4.0]])]).center_
+        array([4.])
+        """
+
+        def learn(source: Source) -> dict[str, Any]:
+            fitted = self._fit_source(source)
+            if data.is_vector and not self._takes_vectors:
+                raise reshape_error("1D")
+            return ranks.agree(fitted)
+
+        with Ranks() if process_group is None else TorchRanks(process_group) as ranks:
+            self._validate_params()
+            data = Batches(batches, self._reading(), ranks, progress)
+            self._fit(data, None, learn)
+        return self
+
     def transform(self, X: Any, copy: bool | None = None) -> Any:
         """Scale `X`.
 
@@ -148,7 +206,13 @@ class Transformer(  # type: ignore[call-arg]
     def _validate_params(self) -> None:
         """Subclasses extend this with the rules that `_parameter_constraints` cannot state."""
         if not get_config()["skip_parameter_validation"]:
-            super()._validate_params()
+            # Checking the defaults too would be much of a small fit's time.
+            given = {
+                name: value
+                for name, default in _defaults(type(self)).items()
+                if (value := getattr(self, name)) is not default
+            }
+            validate_parameter_constraints(self._parameter_constraints, given, type(self).__name__)
         parse_device(self.device)
 
     def _open_for_fit(self, X: Any) -> Data:
@@ -177,7 +241,7 @@ class Transformer(  # type: ignore[call-arg]
                 source = data.source(self._fit_work, sample_weight)
                 fitted = learn(source)
         except BadColumnError as error:
-            raise _with_name(error, data) from None
+            raise with_name(error, data.names) from None
         fitted["backend_"] = source.backend_name
         if not resume:
             if self.columns is not None and data.frame_columns is None:
@@ -194,24 +258,25 @@ class Transformer(  # type: ignore[call-arg]
     def _apply(self, X: Any, inverse: bool, copy: bool | None) -> Any:
         plan = self._plan(inverse)
         config = get_config()
+        check = not config["assume_finite"]
+        if copy is None:
+            copy = self.copy
+        framed = not inverse and wants_frame(self, config)
+        if copy and plan.is_plain and not framed:
+            out = apply_plain(plan.map, X, plan.n_features, self.device, check)
+            if out is not None:
+                return out
         data = read(X, plan.reading)
         if data.is_vector and not self._takes_vectors:
             raise reshape_error("1D")
         check_features(self, data, plan.n_features, warn=not inverse)
         try:
             with data.scope():
-                copy = self.copy if copy is None else copy
-                result, flags = data.apply(plan.map, copy, not config["assume_finite"])
+                result, flags = data.apply(plan.map, copy, check)
         except BadColumnError as error:
-            raise _with_name(error, data) from None
-        if flags and Flags.NO_PREIMAGE in flags:
-            warnings.warn(
-                "Some values in the inverse-transformed data are NaN: they lie outside the "
-                "range that the transformation can produce.",
-                UserWarning,
-                stacklevel=3,
-            )
-        return result if inverse else in_container(self, result, data, config)
+            raise with_name(error, data.names) from None
+        warn_of_no_preimage(flags)
+        return in_container(self, result, data) if framed else result
 
     def _map(self, inverse: bool = False) -> Map:
         """The current map. It is the same object until the scaler changes."""
@@ -232,6 +297,7 @@ class Transformer(  # type: ignore[call-arg]
                 dataclasses.replace(map, inverse=True) if inverse else map,
                 self._reading(),
                 self._width(),
+                self.channel_axis is None and "feature_names_in_" not in state,
                 vectors,
                 [vector.tobytes() for vector in vectors],
             )
@@ -249,7 +315,7 @@ class Transformer(  # type: ignore[call-arg]
         value, width = getattr(self, name, None), self._width() or 1
         if value is None:
             raise ValueError(f"{name} was not fitted: fit {type(self).__name__} again.")
-        vector = host_array(value).ravel()
+        vector = (value if type(value) is np.ndarray else host_array(value)).ravel()
         if vector.size not in (1, width):
             raise ValueError(f"{name} has {vector.size} entries, but there are {width} features.")
         return np.full(width, vector, np.float64)
@@ -263,12 +329,6 @@ class Transformer(  # type: ignore[call-arg]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plans"}
-
-    @classmethod
-    @cache
-    def _get_param_names(cls) -> list[str]:
-        # Reading the signature afresh would be much of a small fit's time.
-        return list(super()._get_param_names())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -296,10 +356,3 @@ class Scaler(Transformer):
         The data in its original units, with the type, device, shape and float dtype of `X`.
         """
         return self._apply(X, True, copy)
-
-
-def _with_name(error: BadColumnError, data: Data) -> BadColumnError:
-    names = data.names if data.frame_columns is None else data.reading.columns
-    if names is None or not isinstance(error.column, int):
-        return error
-    return error.named(names[error.column])

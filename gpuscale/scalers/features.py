@@ -65,10 +65,8 @@ def wants_frame(scaler: Any, config: dict[str, Any]) -> bool:
     return bool(own.get("transform", config["transform_output"]) != "default")
 
 
-def in_container(scaler: Any, result: Any, data: Data, config: dict[str, Any]) -> Any:
+def in_container(scaler: Any, result: Any, data: Data) -> Any:
     """The result of a transform, in the container that `set_output` asks for."""
-    if not wants_frame(scaler, config):
-        return result
     if data.frame_columns is None:
         return _wrap_data_with_container("transform", result, data.original, scaler)
     # scikit-learn would label the columns by position, and these were matched by name.
