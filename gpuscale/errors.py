@@ -20,3 +20,11 @@ class BadColumnError(ValueError):
 
 def infinity_in(column: int) -> BadColumnError:
     return BadColumnError(column, "infinity", "Replace it with NaN or a finite value.")
+
+
+def data_changed(how: str) -> ValueError:
+    return ValueError(
+        f"The data changed between the passes of this fit: {how}. Every pass must give the same "
+        "rows, in any order. Turn off random augmentation, and drop_last if the rows are "
+        "shuffled; a function must return a new iterator each time."
+    )

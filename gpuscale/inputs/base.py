@@ -2,6 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -49,8 +50,6 @@ class Data(ABC):
     is_vector = False
     """Whether the input is 1-D, and so a single feature."""
     is_sparse = False
-    is_lazy = False
-    """Whether `apply` only plans the work."""
 
     def __init__(self, original: Any, reading: Reading) -> None:
         self.original, self.reading = original, reading
@@ -58,6 +57,10 @@ class Data(ABC):
     def scope(self) -> AbstractContextManager[Any]:
         """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
         return _NO_SCOPE
+
+    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any | None:
+        """For lazy data, the result of `apply` as a frame that is still lazy."""
+        return None
 
     @abstractmethod
     def source(self, work: Work, sample_weight: Any = None) -> Source:

@@ -111,7 +111,7 @@ class Dense(Data):
         return result, apply_map(map, block, self.as_block(out), self.reading.device, check)
 
     def suspect_integers(self) -> dict[int, np.ndarray]:
-        """For a batch: witnesses of the columns that would be too coarse if it were all there is."""
+        """For a batch: witnesses of the columns that are too coarse in it."""
         if not self._has_wide_integers():
             return {}
         with self.scope(), beside(self.array):

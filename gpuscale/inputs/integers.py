@@ -39,7 +39,7 @@ def witnesses(values: Array) -> Array:
 
 
 def require_resolution_of(suspects: dict[int, np.ndarray]) -> None:
-    """The check of a whole data set, from the `witnesses` of the columns that every batch doubted."""
+    """Check a whole data set, by the `witnesses` of the columns that every batch doubted."""
     for column, values in suspects.items():
         low, high = values[:2, None].astype(np.float64)
         if coarse_columns(Extrema(len(values), np.zeros(1, bool), low, high)):

@@ -241,7 +241,7 @@ class Transformer(  # type: ignore[call-arg]
                 source = data.source(self._fit_work, sample_weight)
                 fitted = learn(source)
         except BadColumnError as error:
-            raise with_name(error, data.names) from None
+            raise with_name(error, data) from None
         fitted["backend_"] = source.backend_name
         if not resume:
             if self.columns is not None and data.frame_columns is None:
@@ -274,7 +274,7 @@ class Transformer(  # type: ignore[call-arg]
             with data.scope():
                 result, flags = data.apply(plan.map, copy, check)
         except BadColumnError as error:
-            raise with_name(error, data.names) from None
+            raise with_name(error, data) from None
         warn_of_no_preimage(flags)
         return in_container(self, result, data) if framed else result
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.backends.cpu.threads import thread_map
+from gpuscale.backends.cpu.threads import run
+from gpuscale.backends.dispatch import beside, move, namespace
 from gpuscale.sources.base import Part
-from gpuscale.sources.pieces import copy_rows, cut, namespace_of, row_count, to_host
+from gpuscale.sources.pieces import copy_rows, cut, row_count
 from gpuscale.typing import Array, Counts, Floats
 
 PIECE_VALUES = 1 << 22
@@ -42,18 +43,18 @@ def from_keys(keys: np.ndarray) -> Floats:
 
 def count_up_to(ascending: Array, edges: Array) -> Array:
     """`searchsorted(side="right")` of each row of `edges` in the same row of `ascending`."""
-    with namespace_of(ascending) as xp:
-        rows, length = ascending.shape
-        if xp is np and edges.shape[1] >= 32:
-            pairs = zip(ascending, edges, strict=True)
-            return np.stack([row.searchsorted(wanted, "right") for row, wanted in pairs])
-        flat, starts = ascending.ravel(), xp.arange(rows)[:, None] * length
-        found = starts + xp.zeros(edges.shape, xp.int64)
-        while length > 1:
-            half = length // 2
-            found += half * (flat.take(found + half) <= edges)
-            length -= half
-        return found + (flat.take(found) <= edges) - starts
+    xp = namespace(ascending)
+    rows, length = ascending.shape
+    if xp is np and edges.shape[1] >= 32:
+        pairs = zip(ascending, edges, strict=True)
+        return np.stack([row.searchsorted(wanted, "right") for row, wanted in pairs])
+    flat, starts = ascending.ravel(), xp.arange(rows)[:, None] * length
+    found = starts + xp.zeros(edges.shape, xp.int64)
+    while length > 1:
+        half = length // 2
+        found += half * (flat.take(found + half) <= edges)
+        length -= half
+    return found + (flat.take(found) <= edges) - starts
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,13 @@ class Haul:
 
 
 def tally_of(edges: np.ndarray, center: Floats | None, part: Part) -> Tally:
-    def tally(xp: Any, keys: Array, columns: slice) -> tuple[np.ndarray, ...]:
+    def tally(xp: Any, keys: Array, columns: slice) -> tuple[Array, ...]:
         count = count_up_to(keys, xp.asarray(edges[columns]))
         limits, length = np.iinfo(keys.dtype), keys.shape[1]
         after = count + xp.arange(len(keys))[:, None] * length
         below = xp.where(count > 0, keys.take((after - 1).clip(0, None)), limits.min)
         above = xp.where(count < length, keys.take(after.clip(0, keys.size - 1)), limits.max)
-        return to_host(count), to_host(below), to_host(above)
+        return count, below, above
 
     pieces = _read_sorted(part.block, edges, center, tally)
     return reduce(Tally.merge, (Tally(*fields) for fields in pieces))
@@ -99,14 +100,14 @@ def tally_of(edges: np.ndarray, center: Floats | None, part: Part) -> Tally:
 def haul_of(bounds: np.ndarray, center: Floats | None, part: Part) -> Haul:
     """`bounds` is (features, 2 * cells); a cell is above its first bound and up to its second."""
 
-    def haul(xp: Any, keys: Array, columns: slice) -> tuple[np.ndarray, ...]:
-        count = to_host(count_up_to(keys, xp.asarray(bounds[columns])))
+    def haul(xp: Any, keys: Array, columns: slice) -> tuple[Array, ...]:
+        count = move(count_up_to(keys, xp.asarray(bounds[columns])), None)
         starts, stops = (count + np.arange(len(keys))[:, None] * keys.shape[1]).reshape(-1, 2).T
         sizes = stops - starts
         cells = np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)
         index = np.arange(len(cells)) + (stops - np.cumsum(sizes))[cells]
         first_cell = columns.start * bounds.shape[1] // 2
-        return cells + first_cell, to_host(keys.take(xp.asarray(index)))
+        return cells + first_cell, keys.take(xp.asarray(index))
 
     pieces = _read_sorted(part.block, bounds, center, haul)
     return reduce(Haul.merge, (Haul(*fields) for fields in pieces))
@@ -116,12 +117,12 @@ def _read_sorted(
     block: Array,
     edges: np.ndarray,
     center: Floats | None,
-    read: Callable[[Any, Array, slice], tuple[np.ndarray, ...]],
+    read: Callable[[Any, Array, slice], tuple[Array, ...]],
 ) -> Iterator[list[np.ndarray]]:
     """For each piece of a block, what `read` finds in its sorted keys, joined over the columns."""
-    features = block.shape[1]
+    xp, features = namespace(block), block.shape[1]
 
-    def read_piece(xp: Any, piece: Array) -> list[np.ndarray]:
+    def read_piece(piece: Array) -> list[np.ndarray]:
         outer, _, inner = piece.shape
         values = xp.empty((features, outer, inner), f"f{edges.itemsize}")
         copy_rows(values.transpose(1, 0, 2), piece)
@@ -129,21 +130,20 @@ def _read_sorted(
         def read_columns(columns: slice) -> tuple[np.ndarray, ...]:
             some = values[columns].reshape(-1, outer * inner)
             if center is not None:
-                with np.errstate(over="ignore"):
-                    some -= xp.asarray(center[columns, None])
+                some -= xp.asarray(center[columns, None])
                 xp.abs(some, out=some)
             keys = _flip(some.view(edges.dtype))
             keys.sort()
-            return read(xp, keys, columns)
+            return tuple(move(field, None) for field in read(xp, keys, columns))
 
         on_host = xp is np
         work = THREAD_VALUES if on_host else 2 * PIECE_VALUES
         step = max(work // (row_count(piece) + edges.shape[1]), 1)
         groups = [slice(start, start + step) for start in range(0, features, step)]
-        found = (thread_map if on_host else map)(read_columns, groups)
+        found = (run if on_host else map)(read_columns, groups)
         return [np.concatenate(field) for field in zip(*found, strict=True)]
 
     for index in cut(block.shape, PIECE_VALUES):
-        with namespace_of(block) as xp:
-            fields = read_piece(xp, block[index])
+        with beside(block):
+            fields = read_piece(block[index])
         yield fields

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.backends.cpu.threads import thread_map
-from gpuscale.sources.pieces import CACHED_VALUES, Index, cut, namespace_of
+from gpuscale.backends.cpu.threads import run
+from gpuscale.backends.dispatch import beside, namespace
+from gpuscale.sources.pieces import CACHED_VALUES, Index, cut
 from gpuscale.typing import Array
 
 MODULUS = 1 << 64
@@ -18,10 +19,11 @@ def fingerprint(block: Array) -> int:
     """The sum, modulo 2**64, of a hash of every value and its column."""
     features = block.shape[1]
     odd = np.random.default_rng(0).integers(MODULUS, size=(features, 1), dtype=np.uint64) | 1
-    with namespace_of(block) as xp:
+    xp = namespace(block)
+    with beside(block):
         hash_piece = partial(_hash_sum, xp, block, xp.asarray(odd))
         if xp is np:
-            sums = thread_map(hash_piece, list(cut(block.shape, CACHED_VALUES // 2)))
+            sums = run(hash_piece, list(cut(block.shape, CACHED_VALUES // 2)))
         else:
             sums = [hash_piece(index) for index in cut(block.shape, DEVICE_VALUES)]
         return sum(map(int, sums)) % MODULUS

@@ -1,12 +1,13 @@
 """Cutting a block into pieces of bounded size, on the host or on a device."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuscale.backends.cpu.threads import thread_map
+from gpuscale.backends.cpu.threads import run
+from gpuscale.backends.dispatch import beside
 from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
 from gpuscale.typing import Array
 
@@ -17,7 +18,7 @@ CACHED_VALUES = 1 << 16
 
 
 def row_count(block: Array) -> int:
-    return int(block.shape[0] * block.shape[2])
+    return int(math.prod(block.shape) // block.shape[1])
 
 
 def cut(shape: tuple[int, ...], values: int) -> Iterator[Index]:
@@ -35,22 +36,6 @@ def exact_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT32 if fits_float32(dtype) else FLOAT64
 
 
-def to_host(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else np.asarray(array.get())
-
-
-@contextmanager
-def namespace_of(array: Array) -> Iterator[Any]:
-    """NumPy, or CuPy with the array's device made current."""
-    if isinstance(array, np.ndarray):
-        yield np
-    else:
-        import cupy
-
-        with array.device:
-            yield cupy
-
-
 def copy_rows(target: Array, block: Array, values: int = CACHED_VALUES) -> None:
     """Copy between blocks of any strides; on the host, in threads, `values` at a time."""
 
@@ -58,6 +43,7 @@ def copy_rows(target: Array, block: Array, values: int = CACHED_VALUES) -> None:
         target[index] = block[index]
 
     if isinstance(block, np.ndarray):
-        thread_map(copy, list(cut(block.shape, values)))
+        run(copy, list(cut(block.shape, values)))
     else:
-        target[...] = block
+        with beside(block):
+            target[...] = block

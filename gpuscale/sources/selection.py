@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 from sklearn import get_config
 
+from gpuscale.errors import data_changed
 from gpuscale.sources.base import Source
 from gpuscale.sources.cells import count_up_to, from_keys, haul_of, tally_of, to_keys
 from gpuscale.sources.survey import Survey
@@ -65,7 +66,7 @@ class _Selection:
         self.most_collected = max(budget // 64, 4 * FEWEST_CUTS * self.targets)
 
     def cuts(self, values: float, passes: int) -> int:
-        """How finely to cut so that `passes` more counts leave few enough of `values` to collect."""
+        """How finely to cut, for `passes` counts to leave few enough of `values` to collect."""
         # A level falls in a full cell more often than in a sparse one: twice the mean, doubled.
         needed = 4 * values / self.most_collected
         cuts = needed ** (1 / passes) if needed > FEWEST_CUTS else needed
@@ -138,6 +139,8 @@ class _Selection:
         is_open = self.size > 0
         bounds = np.stack([np.where(is_open, self.low - 1, self.high), self.high], axis=-1)
         haul = self.source.reduce(partial(haul_of, bounds.reshape(len(bounds), -1), self.center))
+        if not np.array_equal(np.bincount(haul.cells, minlength=self.targets), self.size.ravel()):
+            raise data_changed("the values differ")
         keys = haul.keys[np.lexsort((haul.keys, haul.cells))]
         lower = (np.cumsum(self.size).reshape(self.shape) - self.size + self.offset)[is_open]
         self.low[is_open], self.high[is_open] = keys[lower], keys[lower + 1]

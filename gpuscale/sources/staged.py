@@ -9,11 +9,11 @@ import cupy
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.cuda.backend import CudaBackend
+from gpuscale.backends.dispatch import backend_for
 from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source
 from gpuscale.sources.memory import MemorySource
-from gpuscale.sources.pieces import Index, cut
+from gpuscale.sources.pieces import Index, cut, row_count
 from gpuscale.sources.staging import lane
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.summaries import Extrema, Levels
@@ -35,7 +35,7 @@ def apply_staged(
     map: Map, block: np.ndarray, out: np.ndarray, device_id: int, check: bool
 ) -> Flags:
     """`Backend.apply` from one host block to another, or to itself, on the given GPU."""
-    backend, in_place, started = CudaBackend(), np.may_share_memory(block, out), False
+    backend, in_place, started = backend_for(device_id), np.may_share_memory(block, out), False
 
     def apply(chunks: list[Index]) -> Flags:
         nonlocal started
@@ -59,7 +59,7 @@ class ChunkedSource(StreamedSource):
     """Every pass carries the block across the bus again."""
 
     def __init__(self, block: np.ndarray, weights: np.ndarray | None, device_id: int) -> None:
-        super().__init__()
+        super().__init__(self._visit)
         self.block, self.weights, self.device_id = block, weights, device_id
 
     @property
@@ -68,7 +68,7 @@ class ChunkedSource(StreamedSource):
 
     def _visit(self, op: Op[S]) -> S | None:
         def visit(chunks: list[Index]) -> S | None:
-            backend, total = CudaBackend(), None
+            backend, total = backend_for(self.device_id), None
             arrays = [self.block] if self.weights is None else [self.block, self.weights]
             with ExitStack() as stack:
                 uploads = [stack.enter_context(lane(array, chunks)).uploads() for array in arrays]
@@ -104,6 +104,12 @@ class UploadedSource(Source):
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
         return self._ask(lambda source: source.quantiles(levels, center))
 
+    def rows(self) -> int:
+        return row_count(self.block)
+
+    def subsample(self, values: int, random: np.random.RandomState) -> Source:
+        return self._ask(lambda source: source.subsample(values, random))
+
     def survey(self, rows: int) -> tuple[Extrema, Source]:
         return self._ask(lambda source: source.survey(rows))
 
@@ -112,7 +118,9 @@ class UploadedSource(Source):
             try:
                 with cupy.cuda.Device(self.device_id):
                     self._whole = self._whole or MemorySource(
-                        Part(CudaBackend(), _upload(self.block), _upload(self.weights))
+                        Part(
+                            backend_for(self.device_id), _upload(self.block), _upload(self.weights)
+                        )
                     )
                     return question(self._whole)
             except cupy.cuda.memory.OutOfMemoryError:

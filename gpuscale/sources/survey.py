@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuscale.backends.dispatch import move
 from gpuscale.sources.base import Part
-from gpuscale.sources.pieces import exact_float, to_host
+from gpuscale.sources.pieces import exact_float
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats
 
@@ -37,6 +38,6 @@ def survey_of(rows: int | None, part: Part) -> Survey:
     # The lowest of n exponential tickets have exponential gaps, so the rest need not be drawn.
     tickets = np.cumsum(random.exponential(size=drawn) / (extrema.rows - np.arange(drawn)))
     chosen = random.choice(extrema.rows, drawn, replace=False)
-    block = to_host(part.backend.take_rows(part.block, chosen))
+    block = move(part.backend.take_rows(part.block, chosen), None)
     sample = block.transpose(0, 2, 1).reshape(drawn, features)
     return Survey(extrema, capacity, tickets, sample.astype(exact_float(sample.dtype), copy=False))

@@ -1,0 +1,77 @@
+"""The argument of `fit_batches`: a re-iterable of batches, or a function that gives an iterator."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NoReturn
+
+from gpuscale.backends.dispatch import Work
+from gpuscale.inputs.base import Reading
+from gpuscale.inputs.layout import Described
+from gpuscale.inputs.streams import Pass, Stream, takes_one_pass
+from gpuscale.maps import Map
+from gpuscale.sources.base import Source
+from gpuscale.sources.cells import PIECE_VALUES
+from gpuscale.sources.progress import Progress
+from gpuscale.sources.ranks import Ranks
+
+ONE_PASS_TRAY_VALUES = 1 << 18
+"""Enough to hide the cost of a call, and few enough to stay in cache."""
+
+
+def _is_array(value: Any) -> bool:
+    """Whether a value is an array, tensor or frame of any library."""
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def _features_of(batch: Any) -> Any:
+    """The x of an (x, y)."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch is a mapping with the keys {list(batch)}. Pick the one to scale: "
+            "fit_batches(lambda: (batch[key] for batch in loader))."
+        )
+    is_group = isinstance(batch, tuple | list) and len(batch) > 0 and _is_array(batch[0])
+    return batch[0] if is_group else batch
+
+
+def _require_batches(batches: Any) -> None:
+    if _is_array(batches):
+        raise TypeError(
+            f"fit_batches takes batches, not one {type(batches).__name__}: call fit, or pass [X]."
+        )
+    if not isinstance(batches, Iterable) or isinstance(batches, str | bytes | Mapping):
+        raise TypeError(
+            "fit_batches takes a DataLoader, a list of batches, or a function that returns an "
+            f"iterator of batches. Got {type(batches).__name__}."
+        )
+
+
+class Batches(Stream):
+    def __init__(self, original: Any, reading: Reading, ranks: Ranks, progress: bool) -> None:
+        super().__init__(original, reading)
+        self._is_function = callable(original) and not isinstance(original, Iterable)
+        if not self._is_function:
+            _require_batches(original)
+        self._ranks = ranks
+        self._progress = Progress(reading.estimator, show=progress and ranks.rank == 0)
+
+    def source(self, work: Work, sample_weight: Any = None) -> Source:
+        if isinstance(self.original, Iterator) and not takes_one_pass(work):
+            raise TypeError(
+                f"{self.reading.estimator} reads the batches several times, and a one-shot "
+                "generator or iterator can be read only once. Pass a list, a DataLoader, or a "
+                "function that returns a new iterator."
+            )
+        return super().source(work, sample_weight)
+
+    def _run(self, one_pass: Pass) -> Described[Any] | None:
+        batches = self.original() if self._is_function else self.original
+        _require_batches(batches)
+        tray_values = ONE_PASS_TRAY_VALUES if takes_one_pass(one_pass.work) else PIECE_VALUES
+        with self._progress.track(batches) as tracked:
+            found = one_pass.over(map(_features_of, tracked), self._ranks.rank, tray_values)
+        return self._ranks.merge(found)
+
+    def apply(self, map: Map, copy: bool, check: bool) -> NoReturn:
+        raise TypeError("Batches are for fitting: transform them one at a time.")

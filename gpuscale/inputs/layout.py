@@ -1,0 +1,49 @@
+"""What the batches of one data set must agree on, beside the summary of their values."""
+
+from dataclasses import dataclass, field, replace
+from typing import Generic
+
+import numpy as np
+
+from gpuscale.inputs.integers import witnesses
+from gpuscale.sources.base import S
+
+
+@dataclass(frozen=True)
+class Layout:
+    n_features: int
+    names: np.ndarray | None
+    frame_columns: np.ndarray | None
+    is_vector: bool
+    suspects: dict[int, np.ndarray] = field(default_factory=dict)
+    """Witnesses for each column of integers that float64 may be too coarse for."""
+
+    def merge(self, other: "Layout") -> "Layout":
+        if self.n_features != other.n_features:
+            raise ValueError(
+                f"The batches differ in width: one has {self.n_features} features and a later one "
+                f"has {other.n_features}."
+            )
+        names = self.names
+        if names is not None and other.names is not None and (names != other.names).any():
+            column = int(np.argmax(names != other.names))
+            raise ValueError(
+                f"The batches differ in their feature names or their order: column {column} is "
+                f"{names[column]!r} in one and {other.names[column]!r} in a later one."
+            )
+        # A column that is wide enough in any batch is wide enough in the whole.
+        suspects = {
+            column: witnesses(np.concatenate([values, other.suspects[column]]))
+            for column, values in self.suspects.items()
+            if column in other.suspects
+        }
+        return replace(other if names is None else self, suspects=suspects)
+
+
+@dataclass(frozen=True)
+class Described(Generic[S]):
+    layout: Layout
+    summary: S
+
+    def merge(self, other: "Described[S]") -> "Described[S]":
+        return Described(self.layout.merge(other.layout), self.summary.merge(other.summary))

@@ -1,0 +1,173 @@
+"""Data that is read a batch at a time: each is opened like any other input, then summarised."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from gpuscale.backends.dispatch import Work, beside, home_of, namespace
+from gpuscale.errors import BadColumnError
+from gpuscale.inputs.base import Data, Reading, with_name
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.integers import require_resolution_of
+from gpuscale.inputs.layout import Described, Layout
+from gpuscale.inputs.placement import source_of
+from gpuscale.inputs.readers import read
+from gpuscale.sources.base import Op, Part, S, Source
+from gpuscale.sources.pieces import copy_rows, row_count
+from gpuscale.sources.streamed import StreamedSource, merged
+from gpuscale.typing import Array
+
+
+def takes_one_pass(work: Work) -> bool:
+    return work is Work.LIGHT
+
+
+def is_empty(batch: Any, reading: Reading) -> bool:
+    """Whether a batch has no rows. One with rows and no features is an error for its reader."""
+    if isinstance(batch, list | tuple):
+        return not batch
+    sizes = list(getattr(batch, "shape", ()))
+    if len(sizes) > 1:
+        del sizes[(1 if reading.channel_axis is None else reading.channel_axis) % len(sizes)]
+    return 0 in sizes
+
+
+def _at(position: tuple[int, ...], op: Op[S], part: Part) -> S:
+    return op(replace(part, position=position + part.position))
+
+
+class _Tray:
+    """Copies of small blocks of one kind, so that they cost one op rather than one each."""
+
+    def __init__(self, like: Array, values: int) -> None:
+        features = like.shape[1]
+        with beside(like):
+            self._buffer = namespace(like).empty((values // features, features), like.dtype)
+        self._rows = 0
+
+    def add(self, block: Array) -> bool:
+        """False if the block is of another kind, or there is no room."""
+        buffer, (outer, features, inner) = self._buffer, block.shape
+        end = self._rows + row_count(block)
+        alike = block.dtype == buffer.dtype and home_of(block) == home_of(buffer)
+        if not alike or end > len(buffer):
+            return False
+        place = buffer[self._rows : end].reshape(outer, inner, features)
+        copy_rows(place.transpose(0, 2, 1), block)
+        self._rows = end
+        return True
+
+    @property
+    def block(self) -> Array:
+        return self._buffer[: self._rows, :, None]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One op, to be applied to the user's batches. It pickles."""
+
+    op: Op[Any]
+    reading: Reading
+    work: Work
+    is_first: bool
+
+    def __call__(self, batch: Any, number: int) -> Described[Any] | None:
+        return self.over([batch], number, tray_values=0)
+
+    def over(self, batches: Iterable[Any], origin: int, tray_values: int) -> Described[Any] | None:
+        """`origin` numbers this stream among others. Small batches are joined to `tray_values`."""
+        layout: Layout | None = None
+        latest: Data | None = None
+        total = None
+
+        def opened() -> Iterator[Data]:
+            nonlocal layout, latest
+            for latest in self._open(batches):
+                layout = merged(layout, self._layout_of(latest))
+                yield latest
+
+        try:
+            for number, (data, block) in enumerate(_joined(opened(), tray_values)):
+                with data.scope():
+                    if block is None:
+                        source = data.source(self.work)
+                    else:
+                        source = source_of(block, None, self.reading.device, self.work)
+                    total = merged(total, source.reduce(partial(_at, (origin, number), self.op)))
+        except BadColumnError as error:
+            raise (with_name(error, latest) if latest else error) from None
+        return None if layout is None else Described(layout, total)
+
+    def _open(self, batches: Iterable[Any]) -> Iterator[Data]:
+        for batch in batches:
+            if hasattr(batch, "__dask_graph__"):
+                raise TypeError("A batch must be in memory. Give a Dask collection to fit instead.")
+            if is_empty(batch, self.reading):
+                continue
+            data = read(batch, self.reading)
+            if data.is_sparse and not takes_one_pass(self.work):
+                raise TypeError(
+                    f"{self.reading.estimator} cannot be fitted from sparse batches. Stack them "
+                    "with scipy.sparse.vstack and call fit."
+                )
+            yield data
+
+    def _layout_of(self, data: Data) -> Layout:
+        suspects = data.suspect_integers() if self.is_first and isinstance(data, Dense) else {}
+        return Layout(data.n_features, data.names, data.frame_columns, data.is_vector, suspects)
+
+
+def _joined(batches: Iterator[Data], tray_values: int) -> Iterator[tuple[Data, Array | None]]:
+    """Blocks to summarise, each with a batch whose scope suits it. A sparse batch has no block."""
+    pending: tuple[Data, _Tray] | None = None
+    for data in batches:
+        if not isinstance(data, Dense):
+            yield data, None
+            continue
+        with data.scope():
+            block = data.as_block(data.array)
+            small = 4 * block.size < tray_values
+            if small and pending and pending[1].add(block):
+                continue
+        if not small:
+            yield data, block
+            continue
+        if pending:
+            yield pending[0], pending[1].block
+        with data.scope():
+            pending = data, _Tray(block, tray_values)
+            pending[1].add(block)
+    if pending:
+        yield pending[0], pending[1].block
+
+
+class Stream(Data):
+    """Its features and their names are known once a pass has been made."""
+
+    @abstractmethod
+    def _run(self, one_pass: Pass) -> Described[Any] | None:
+        """Apply a pass to all batches."""
+
+    def _adopt(self, layout: Layout) -> None:
+        self.n_features, self.names = layout.n_features, layout.names
+        self.frame_columns, self.is_vector = layout.frame_columns, layout.is_vector
+
+    def source(self, work: Work, sample_weight: Any = None) -> Source:
+        if sample_weight is not None:
+            raise TypeError("sample_weight needs X in memory. Use partial_fit on each batch.")
+        is_first = True
+
+        def visit(op: Op[S]) -> S | None:
+            nonlocal is_first
+            found: Described[S] | None = self._run(Pass(op, self.reading, work, is_first))
+            if found is None:
+                return None
+            if is_first:
+                self._adopt(found.layout)
+                require_resolution_of(found.layout.suspects)
+            is_first = False
+            return found.summary
+
+        return StreamedSource(visit, may_change=not takes_one_pass(work))

@@ -1,0 +1,107 @@
+"""The ranks of a torch.distributed group, fitting one scaler together.
+
+Ranks meet once after each pass and once at the end. A rank that fails anywhere brings its error to
+its next meeting, whichever the others are at, so that none is left waiting.
+"""
+
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from gpuscale.sources.base import S
+from gpuscale.sources.streamed import merged
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A process by itself. Enter it around the whole fit."""
+
+    rank = 0
+
+    def merge(self, summary: S | None) -> S | None:
+        """The merged summaries of all ranks."""
+        return summary
+
+    def agree(self, result: T) -> T:
+        """The first rank's result, so that unlike processors cannot differ in a last bit."""
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class _Message:
+    content: Any = None
+    is_result: bool = False
+    error: Exception | None = None
+
+    def merge(self, other: "_Message") -> "_Message":
+        if self.error or other.error:
+            return self if self.error else other
+        try:
+            if self.is_result != other.is_result:
+                raise ValueError("The ranks make different passes: give all the same scaler.")
+            return self if self.is_result else _Message(merged(self.content, other.content))
+        except Exception as error:
+            return _Message(error=_portable(error, ""))
+
+
+def _portable(error: Exception, origin: str) -> Exception:
+    """A built-in exception that says the same: a user's own may not unpickle elsewhere."""
+    for kind in (ValueError, TypeError, MemoryError):
+        if isinstance(error, kind):
+            return kind(f"{origin}{error}")
+    return RuntimeError(f"{origin}{type(error).__name__}: {error}")
+
+
+class TorchRanks(Ranks):
+    """Uses only torch's object collectives, which put their bytes where the backend needs them."""
+
+    def __init__(self, group: Any) -> None:
+        import torch.distributed
+
+        self._torch, self._group = torch.distributed, group
+        self.rank, self._size = self._torch.get_rank(group), self._torch.get_world_size(group)
+        if self.rank < 0:
+            raise ValueError("This process is not a member of process_group.")
+        self._others_expect_us = True
+
+    def merge(self, summary: S | None) -> S | None:
+        total: S | None = self._meet(_Message(summary))
+        return total
+
+    def agree(self, result: T) -> T:
+        first: T = self._meet(_Message(result, is_result=True))
+        return first
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception) and self._others_expect_us:
+            self._exchange(_Message(error=_portable(error, f"On rank {self.rank}: ")))
+
+    def _meet(self, message: _Message) -> Any:
+        self._others_expect_us = False
+        message = self._exchange(message)
+        if message.error:
+            raise message.error
+        self._others_expect_us = not message.is_result
+        return message.content
+
+    def _exchange(self, message: _Message) -> _Message:
+        """Merge up a binary tree and broadcast: no rank ever holds more than a few messages."""
+        torch, group, step = self._torch, self._group, 1
+        while step < self._size and self.rank % (2 * step) == 0:
+            if self.rank + step < self._size:
+                received: list[Any] = [None]
+                torch.recv_object_list(received, group=group, group_src=self.rank + step)
+                message = message.merge(received[0])
+            step *= 2
+        total = [message]
+        if self.rank:
+            torch.send_object_list(total, group=group, group_dst=self.rank - step)
+        torch.broadcast_object_list(total, group=group, group_src=0)
+        return total[0]

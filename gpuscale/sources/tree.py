@@ -1,0 +1,45 @@
+"""One pass over a Dask collection: a summary where each block is, merged in a tree."""
+
+import operator
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from dask.delayed import Delayed
+from dask.task_spec import DataNode, Task, TaskRef
+
+from gpuscale.sources.base import S
+from gpuscale.sources.streamed import merged
+
+FAN_IN = 4
+
+
+class BlockTree:
+    """Runs on Dask's current scheduler, which recomputes what a lost worker held."""
+
+    def __init__(self, blocks: list[Delayed]) -> None:
+        """`blocks` come from one call of `to_delayed`, and so share one graph."""
+        self._graph, self._keys = dict(blocks[0].dask), [block.key for block in blocks]
+
+    def reduce(self, summarise: Callable[[Any, int], S | None]) -> S | None:
+        """`summarise` gets a block and its number."""
+        token, graph = uuid.uuid4().hex, dict(self._graph)
+        # The function can carry megabytes of edges: as a node, it goes to each worker once.
+        shared = f"gpuscale-op-{token}"
+        graph[shared] = DataNode(shared, summarise)
+
+        def add(name: str, function: Callable[..., Any], *arguments: Any) -> TaskRef:
+            key = (f"gpuscale-{name}-{token}", len(graph))
+            graph[key] = Task(key, function, *arguments)
+            return TaskRef(key)
+
+        level = [
+            add("summarise", operator.call, TaskRef(shared), TaskRef(key), number)
+            for number, key in enumerate(self._keys)
+        ]
+        while len(level) > 1:
+            level = [
+                add("merge", merged, *level[i : i + FAN_IN]) for i in range(0, len(level), FAN_IN)
+            ]
+        total: S | None = Delayed(level[0].key, graph).compute()
+        return total
