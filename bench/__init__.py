@@ -1,0 +1,1 @@
+"""The benchmark: `python -m bench` measures, and `python -m bench.page` publishes."""

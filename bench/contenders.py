@@ -1,0 +1,110 @@
+"""Who is timed: gpuscale's entry points and the peers."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from bench.data import CONTAINERS, Input
+from bench.scalers import ONE_PASS, POWER, QUANTILE, SCALERS, SELECTING
+
+OPERATIONS = ("fit", "transform", "inverse", "fit_transform", "enqueue", "cold", "warm")
+"""`enqueue` is a transform that is not waited for; `cold` and `warm` are a process's first call."""
+
+
+class Limit(NamedTuple):
+    """How much a slow peer is given. One that loops over `columns` loses those before rows."""
+
+    values: int
+    columns: int | None = None
+
+    def shrink(self, source: Input) -> Input:
+        rows, columns = source.shape
+        if self.columns:
+            columns = min(columns, self.columns, max(1, self.values // rows))
+        return replace(source, shape=(min(rows, self.values // columns), columns))
+
+
+@dataclass(frozen=True)
+class Contender:
+    builder: str
+    """Names a function of (scaler, input) that returns an estimator; imported when needed."""
+    scalers: Collection[str] = tuple(SCALERS)
+    operations: Collection[str] = OPERATIONS
+    container: str | None = None
+    package: str = "numpy"
+    limits: Mapping[str, Limit] = field(default_factory=dict)
+
+    @property
+    def is_peer(self) -> bool:
+        return self.builder.startswith("bench.peers")
+
+    def build(self, scaler: str, source: Input) -> Any:
+        return resolve_name(self.builder)(scaler, source)
+
+    def input_for(self, scaler: str, source: Input) -> Input:
+        """What this contender is given in place of `source`."""
+        source = replace(source, container=self.container or source.container)
+        return self.limits[scaler].shrink(source) if scaler in self.limits else source
+
+    def can_run(self, source: Input) -> bool:
+        holder = CONTAINERS[self.container or source.container].package
+        if not all(find_spec(name.partition(".")[0]) for name in (self.package, holder)):
+            return False
+        needs_cuda_torch = holder == "torch" and source.memory == "device"
+        return not needs_cuda_torch or import_module("torch").cuda.is_available()
+
+
+_FORWARD = ("fit", "transform", "fit_transform", "enqueue")
+_HOST_LOOPS = dict.fromkeys(POWER + QUANTILE, Limit(2**20, columns=64))
+# CuPy gives a reduction over many rows of few columns a single block.
+_CUPY_REDUCTIONS = dict.fromkeys((*ONE_PASS, "normalizer"), Limit(2**26))
+_TORCH_SEARCHES = dict.fromkeys(SELECTING + POWER + QUANTILE, Limit(2**28))
+
+CONTENDERS = {
+    "gpuscale": Contender("bench.ours:beside_the_data"),
+    'device="cuda"': Contender("bench.ours:on_gpu"),
+    "layer": Contender("bench.ours:layer", operations=("transform", "enqueue")),
+    "16 MB batches": Contender("bench.ours:small_batches", operations=("fit",)),
+    "256 MB batches": Contender("bench.ours:large_batches", operations=("fit",)),
+    "scikit-learn": Contender(
+        "bench.peers.on_host:scikit_learn",
+        limits=_HOST_LOOPS | dict.fromkeys(SELECTING, Limit(2**25, columns=1000)),
+    ),
+    "Polars": Contender(
+        "bench.peers.on_host:polars",
+        scalers=("standard", "min-max", "robust"),
+        operations=("fit_transform",),
+        container="polars",
+    ),
+    "dask-ml": Contender("bench.peers.on_host:dask_ml", package="dask_ml"),
+    "CuPy": Contender(
+        "bench.peers.on_cupy:plain",
+        scalers=(*ONE_PASS, "normalizer", "robust", *POWER, *QUANTILE),
+        operations=_FORWARD,
+        limits=_CUPY_REDUCTIONS
+        | dict.fromkeys(("box-cox", *QUANTILE), Limit(2**19, columns=4))
+        | {"robust": Limit(2**26, columns=64), "yeo-johnson": Limit(2**22, columns=4)},
+    ),
+    "Array API": Contender(
+        "bench.peers.on_cupy:array_api",
+        scalers=(*ONE_PASS, "normalizer"),
+        operations=_FORWARD,
+        limits=_CUPY_REDUCTIONS,
+    ),
+    "torch": Contender(
+        "bench.peers.on_torch:eager",
+        operations=_FORWARD,
+        container="tensor",
+        limits=_TORCH_SEARCHES,
+    ),
+    "torch.compile": Contender(
+        "bench.peers.on_torch:compiled",
+        scalers=("standard", "min-max", "normalizer", "yeo-johnson"),
+        operations=_FORWARD,
+        container="tensor",
+        limits=_TORCH_SEARCHES,
+    ),
+}

@@ -1,0 +1,44 @@
+"""The ways of running gpuscale, each through its public API."""
+
+from functools import partial
+from typing import Any
+
+import gpuscale
+from bench.data import Input
+from bench.peers.formula import FormulaScaler
+from bench.scalers import construct
+
+
+def beside_the_data(scaler: str, source: Input) -> Any:
+    """Host data stays on the CPU, even beside a GPU."""
+    device = "cpu" if source.memory == "host" else "auto"
+    axis = source.channel_axis if len(source.shape) > 2 else None
+    return construct(gpuscale, scaler, device=device, channel_axis=axis)
+
+
+def on_gpu(scaler: str, source: Input) -> Any:
+    return construct(gpuscale, scaler, device="cuda")
+
+
+def layer(scaler: str, source: Input) -> Any:
+    estimator = beside_the_data(scaler, source)
+    return FormulaScaler(lambda X: (estimator.fit(X).to_torch().to(X.device),), _call_layer)
+
+
+def _call_layer(X: Any, module: Any) -> Any:
+    return module(X)
+
+
+def _in_batches(megabytes: int, scaler: str, source: Input) -> Any:
+    estimator = beside_the_data(scaler, source)
+    rows = (megabytes << 20) * source.shape[0] // source.nbytes
+
+    def fit(X: Any) -> tuple[()]:
+        estimator.fit_batches([X[start : start + rows] for start in range(0, len(X), rows)])
+        return ()
+
+    return FormulaScaler(fit, estimator.transform)
+
+
+small_batches = partial(_in_batches, 16)
+large_batches = partial(_in_batches, 256)
