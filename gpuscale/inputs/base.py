@@ -26,6 +26,8 @@ class SparseRule:
     non_negative: bool = False
     """Negative values are refused, in fit and in the forward transform."""
     ignore_implicit_zeros: bool = False
+    formats: tuple[str, ...] = ("csr", "csc")
+    """The formats of the output, as in scikit-learn. Any other input comes back in the first."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from gpuscale.inputs.arrays import read_array, read_array_like
 from gpuscale.inputs.base import Data, Reading
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import read_frame
+from gpuscale.inputs.sparse import read_sparse
 from gpuscale.inputs.tensors import read_tensor
 from gpuscale.typing import Array
 
@@ -27,6 +28,7 @@ def read_dask(X: Any, reading: Reading) -> Data | None:
 
 READERS: list[Callable[[Any, Reading], Data | None]] = [
     read_array,
+    read_sparse,
     read_dask,
     read_tensor,
     read_frame,

@@ -43,10 +43,12 @@ DENSE_ONLY = SparseRule(
 )
 
 
-def centering_rule(parameter: str, centers: bool) -> SparseRule:
+def centering_rule(
+    parameter: str, centers: bool, formats: tuple[str, ...] = SparseRule.formats
+) -> SparseRule:
     """Sparse input is taken unless centring would fill it in."""
     message = f"Cannot center sparse matrices: pass `{parameter}=False` instead."
-    return SparseRule(refusal=(ValueError, message) if centers else None)
+    return SparseRule(refusal=(ValueError, message) if centers else None, formats=formats)
 
 
 @cache

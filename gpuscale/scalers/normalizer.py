@@ -65,10 +65,10 @@ class Normalizer(Transformer):
         self.columns = columns
 
     def _sparse_rule(self) -> SparseRule:
-        return SparseRule()
+        return SparseRule(formats=("csr",))
 
     def _fit_source(self, source: Source) -> dict[str, Any]:
-        self._build_map().check(source.extrema())
+        source.check(self._build_map())
         return {}
 
     def _build_map(self) -> UnitNorm:

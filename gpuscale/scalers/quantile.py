@@ -108,7 +108,7 @@ class QuantileTransformer(Scaler):
 
     def _sparse_rule(self) -> SparseRule:
         ignore = self.ignore_implicit_zeros
-        return SparseRule(non_negative=not ignore, ignore_implicit_zeros=ignore)
+        return SparseRule(non_negative=not ignore, ignore_implicit_zeros=ignore, formats=("csc",))
 
     def _check_fit_input(self, data: Data) -> None:
         if self.ignore_implicit_zeros and not data.is_sparse:

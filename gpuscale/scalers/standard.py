@@ -124,7 +124,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         return self
 
     def _sparse_rule(self) -> SparseRule:
-        return centering_rule("with_mean", self.with_mean)
+        return centering_rule("with_mean", self.with_mean, formats=("csr",))
 
     def _fit_source(
         self, source: Source, resume: bool = False, weighted: bool = False

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from gpuscale.backends.base import Backend
+from gpuscale.maps import Map
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums, Summary
 from gpuscale.typing import Array, Floats
 
@@ -76,6 +77,10 @@ class Source(ABC):
 
     def extrema(self) -> Extrema:
         return self.reduce(extrema_of)
+
+    def check(self, map: Map) -> None:
+        """Raise for the first column that the map does not take."""
+        map.check(self.extrema())
 
     def moments(self) -> Moments:
         return self.reduce(moments_of)

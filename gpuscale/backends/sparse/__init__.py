@@ -1,0 +1,1 @@
+"""Statistics and maps of sparse matrices, on top of the dense backends."""

@@ -1,0 +1,221 @@
+"""A backend for sparse blocks, from a dense one and the operations that NumPy and CuPy share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+import numpy as np
+
+from gpuscale import formulas
+from gpuscale.backends.base import Backend, Flags
+from gpuscale.backends.dispatch import home_of, move
+from gpuscale.backends.sparse.block import Run, SparseBlock
+from gpuscale.backends.sparse.columns import (
+    padded_moments,
+    padded_quantiles,
+    summable_parts,
+    with_zeros,
+)
+from gpuscale.backends.sparse.groups import Padding, similar_lines
+from gpuscale.errors import BadColumnError
+from gpuscale.maps import FLOAT64, Affine, Log, Map, Quantile, UnitNorm
+from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe
+from gpuscale.typing import Array, Counts, Floats
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class SparseBackend(Backend):
+    """Blocks are `SparseBlock`s of float32 or float64 on the current device.
+
+    Weights have one entry for each row, and the `out` of `apply` is an array like `block.data`.
+    """
+
+    entries: ClassVar[int] = 1 << 21
+    """How many entries are worked on at a time, which bounds the temporaries."""
+
+    def __init__(self, dense: Backend) -> None:
+        self.dense, self.name = dense, dense.name
+
+    def _each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        with np.errstate(all="ignore"):
+            return [function(item) for item in items]
+
+    def _each_group(
+        self, function: Callable[[Array, Padding], R], block: SparseBlock, overhead: int = 0
+    ) -> list[R]:
+        """Calls the function with the numbers of some lines, on the host, and their padding."""
+        groups = similar_lines(block.xp, block.indptr, self.entries, overhead)
+        return self._each(
+            lambda lines: function(move(lines, None), Padding(block.xp, block.indptr, lines)),
+            groups,
+        )
+
+    def extrema(self, block: SparseBlock) -> Extrema:
+        block = block.compressed(by_rows=False)
+        rows, features = block.shape
+        minimum, maximum = np.full((2, features), np.nan)
+        has_nan = np.zeros(features, bool)
+
+        def find(columns: Counts, padding: Padding) -> None:
+            values = padding.gather(block.data, np.nan)
+            present = values == values
+            has_nan[columns] = move((padding.stored & ~present).any(axis=1), None)
+            found = move(present.any(axis=1), None)
+            lowest = move(block.xp.where(present, values, np.inf).min(axis=1), None)
+            highest = move(block.xp.where(present, values, -np.inf).max(axis=1), None)
+            minimum[columns], maximum[columns] = np.where(found, [lowest, highest], np.nan)
+
+        self._each_group(find, block)
+        zero = np.where(_zero_counts(block) > 0, 0.0, np.nan)
+        extrema = Extrema(rows, has_nan, np.fmin(minimum, zero), np.fmax(maximum, zero))
+        return extrema.require_finite()
+
+    def moments(self, block: SparseBlock, weights: Array | None = None) -> Moments:
+        self._refuse_infinity(block)
+        block, xp = block.compressed(by_rows=False), block.xp
+        rows, features = block.shape
+        count, zeros = np.zeros(features), _zero_counts(block).astype(FLOAT64)
+        mean, low, std = np.full((3, features), np.nan)
+        has_nan = np.zeros(features, bool)
+        total = float(rows if weights is None else weights.sum())
+        if weights is not None:
+            parts = summable_parts(xp, weights)
+            totals = parts.sum(axis=1)[:, None]
+            zeros[:] = total
+
+        def find(columns: Counts, padding: Padding) -> None:
+            values = padding.gather(block.data, np.nan).astype(FLOAT64, copy=False)
+            present = values == values
+            has_nan[columns] = move((padding.stored & ~present).any(axis=1), None)
+            shares = present.astype(FLOAT64)
+            if weights is not None:
+                places = block.indices.take(padding.positions)
+                shares *= weights.take(places)
+                stored = (parts.take(places, axis=1) * padding.stored).sum(axis=2)
+                coarse, fine, number = move(totals - stored, None)
+                zeros[columns] = np.where(number > 0, (coarse + fine).clip(0), 0)
+            found = padded_moments(xp, values, shares)
+            count[columns], std[columns] = found.count, found.std
+            mean[columns], low[columns] = found.mean, found.mean_low
+
+        self._each_group(find, block)
+        moments = with_zeros(Moments(count, mean, low, std), zeros)
+        # Columns that miss nothing agree on their count to the last bit, as dense ones do.
+        return replace(moments, count=np.where(has_nan, moments.count, total))
+
+    def quantiles(self, block: SparseBlock, levels: Levels, center: Floats | None = None) -> Floats:
+        self._refuse_infinity(block)
+        block, xp = block.compressed(by_rows=False), block.xp
+        zeros = _zero_counts(block)
+        at_zero = np.zeros(block.shape[1]) if center is None else abs(center)
+        quantiles = np.tile(at_zero, (len(levels.numerators), 1))
+
+        def find(columns: Counts, padding: Padding) -> None:
+            values = padding.gather(block.data, np.nan)
+            if center is not None:
+                values = abs(values - xp.asarray(center[columns])[:, None])
+            quantiles[:, columns] = padded_quantiles(
+                xp, values, levels, at_zero[columns], zeros[columns]
+            )
+
+        self._each_group(find, block, overhead=len(quantiles))
+        return quantiles
+
+    def power_sums(self, block: SparseBlock, probe: PowerProbe) -> NoReturn:
+        raise TypeError("A power transform needs dense data.")
+
+    def take_rows(self, block: SparseBlock, rows: Counts) -> NoReturn:
+        raise TypeError("Rows are not drawn from sparse data.")
+
+    def check(self, map: Map, block: SparseBlock) -> None:
+        if not len(block.data):
+            return
+        # What a map takes is an interval, so most data passes as a whole, without its columns.
+        try:
+            _as_one_feature(map).check(self.dense.extrema(block.data.reshape(-1, 1, 1)))
+        except BadColumnError:
+            super().check(map, block)
+
+    def _refuse_infinity(self, block: SparseBlock) -> None:
+        self.check(Map(), block)
+
+    def apply(self, map: Map, block: SparseBlock, out: Array, check: bool = True) -> Flags:
+        """Maps the stored values. `UnitNorm` needs CSR, and `Quantile` CSC."""
+        if not len(block.data):
+            return Flags.NONE
+        if isinstance(map, Log):
+            values = block.data.reshape(-1, 1, 1)
+            return self.dense.apply(_as_one_feature(map), values, out.reshape(values.shape), check)
+        if isinstance(map, Affine):
+            found = self._scale(map, block, out, check)
+        elif isinstance(map, UnitNorm):
+            found = self._normalize(map, block, out, check)
+        else:
+            assert isinstance(map, Quantile)
+            found = self._rank(map, block, out, check)
+        return Flags(sum({flag for flags in set(found) for flag in flags}))
+
+    def _scale(self, map: Affine, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
+        xp, precision = block.xp, map.precision(out.dtype, out.dtype)
+        key = ("sparse", precision, home_of(out))
+        if key not in map.cache:
+            shrink, _, _, scale = map.table(precision)
+            map.cache[key] = None if (shrink == 1).all() else xp.asarray(shrink), xp.asarray(scale)
+        ops, (shrink, scale) = formulas.Ops(xp), map.cache[key]
+
+        def work(run: Run) -> Flags:
+            part, entries = block.cut(run)
+
+            def spread(row: Array) -> Array:
+                return row.take(part.indices) if part.by_rows else part.per_entry(row[slice(*run)])
+
+            table = (None if shrink is None else spread(shrink), None, None, spread(scale))
+            infinite = check and bool(xp.isinf(part.data).any())
+            x, place = part.data.astype(precision, copy=False), out[entries]
+            direct = place if precision == out.dtype else None
+            if map.inverse:
+                z = formulas.affine_inverse(ops, x, table, out=direct)
+            else:
+                z = formulas.affine(ops, x, table, clip=map.clip, out=direct)
+            if z is not place:
+                place[...] = z
+            return Flags.BAD_INPUT if infinite else Flags.NONE
+
+        return self._each(work, block.runs(self.entries))
+
+    def _normalize(self, map: UnitNorm, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
+        def work(rows: Counts, padding: Padding) -> Flags:
+            values = padding.gather(block.data, 0.0)
+            padded = values[:, :, None]
+            flags = self.dense.apply(map, padded, padded, check)
+            padding.scatter(values, out)
+            return flags
+
+        return self._each_group(work, block)
+
+    def _rank(self, map: Quantile, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
+        def work(columns: Counts, padding: Padding) -> Flags:
+            values = padding.gather(block.data, np.nan)
+            some, padded = replace(map, quantiles=map.quantiles[:, columns]), values[None]
+            flags = self.dense.apply(some, padded, padded, check)
+            padding.scatter(values, out)
+            return flags
+
+        return self._each_group(work, block, overhead=len(map.quantiles))
+
+
+def _zero_counts(block: SparseBlock) -> Counts:
+    """How many zeros that are not stored count in each column of a CSC block."""
+    lengths = np.diff(move(block.indptr, None)).astype(np.int64)
+    return (block.shape[0] - lengths) * block.zeros_count
+
+
+def _as_one_feature(map: Any) -> Map:
+    """The map, for all stored values as one feature."""
+    if not isinstance(map, Log):
+        return map
+    if np.any(map.offset != 1) or np.any(map.offset_low):
+        raise ValueError("The logarithm keeps zeros, and so takes sparse input, only at offset 1.")
+    return replace(map, offset=np.ones(1), offset_low=0.0)

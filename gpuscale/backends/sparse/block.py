@@ -1,0 +1,108 @@
+"""A compressed sparse matrix as three NumPy or CuPy arrays.
+
+A line is what `indptr` delimits: a row of CSR, a column of CSC. Nothing here needs cuSPARSE.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from gpuscale.backends.dispatch import move
+from gpuscale.backends.sparse.groups import Padding, similar_lines
+from gpuscale.typing import Array
+
+Run = tuple[int, int]
+"""Consecutive lines: the first, and the one after the last."""
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """No position is stored twice. Within a line, entries come in any order."""
+
+    xp: Any
+    data: Array
+    indices: Array
+    indptr: Array
+    shape: tuple[int, int]
+    by_rows: bool
+    zeros_count: bool = True
+    """Whether a fit counts the zeros that are not stored."""
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def per_entry(self, per_line: Array) -> Array:
+        """Each line's value, once for every entry of that line."""
+        if self.xp is np:
+            return per_line.repeat(self.indptr[1:] - self.indptr[:-1])
+        entries = self.xp.arange(len(self.data), dtype=self.indptr.dtype)
+        return per_line[self.xp.searchsorted(self.indptr[1:], entries, side="right")]
+
+    def coordinates(self) -> tuple[Array, Array]:
+        """Each entry's row and column."""
+        lines = self.per_entry(self.xp.arange(len(self), dtype=self.indices.dtype))
+        return (lines, self.indices) if self.by_rows else (self.indices, lines)
+
+    def compressed(self, by_rows: bool) -> "SparseBlock":
+        """The same matrix as CSR or as CSC."""
+        if by_rows == self.by_rows:
+            return self
+        if self.xp is np:
+            other = self.to_scipy().asformat("csr" if by_rows else "csc")
+        else:
+            other = from_entries(self.xp, self.data, *self.coordinates(), self.shape, by_rows)
+        return replace(
+            self, data=other.data, indices=other.indices, indptr=other.indptr, by_rows=by_rows
+        )
+
+    def runs(self, entries: int, most_lines: int | None = None) -> list[Run]:
+        """All lines, in runs of about `entries` entries."""
+        cuts = {*range(0, len(self), most_lines or len(self)), len(self)}
+        if len(self.data) > entries:
+            marks = self.xp.arange(0, len(self.data), entries, dtype=self.indptr.dtype)
+            cuts.update(move(self.xp.searchsorted(self.indptr, marks), None).tolist())
+        return list(pairwise(sorted(cuts)))
+
+    def cut(self, run: Run) -> tuple["SparseBlock", slice]:
+        """A view of some lines, and where their entries are stored."""
+        start, stop = run
+        if stop - start == len(self):
+            return self, slice(None)
+        entries = slice(int(self.indptr[start]), int(self.indptr[stop]))
+        part = replace(
+            self,
+            data=self.data[entries],
+            indices=self.indices[entries],
+            indptr=self.indptr[start : stop + 1] - entries.start,
+            shape=(stop - start, self.shape[1]) if self.by_rows else (self.shape[0], stop - start),
+        )
+        return part, entries
+
+    def to_scipy(self) -> Any:
+        container = scipy.sparse.csr_array if self.by_rows else scipy.sparse.csc_array
+        return container((self.data, self.indices, self.indptr), shape=self.shape)
+
+
+def from_entries(
+    xp: Any, data: Array, rows: Array, columns: Array, shape: tuple[int, int], by_rows: bool
+) -> SparseBlock:
+    """Compress entries given in any order. Duplicates are summed, in the same order every time."""
+    lines, indices = (rows, columns) if by_rows else (columns, rows)
+    count, width = shape if by_rows else shape[::-1]
+    keys = lines.astype(np.int64) * width + indices
+    order = xp.argsort(keys)
+    keys, data = keys[order], data[order]
+    repeated = keys[1:] == keys[:-1]
+    if repeated.any():
+        edge = xp.ones(1, bool)
+        bounds = xp.flatnonzero(xp.concatenate([edge, ~repeated, edge]))
+        sums = xp.empty(len(bounds) - 1, data.dtype)
+        for group in similar_lines(xp, bounds, len(data)):
+            sums[group] = Padding(xp, bounds, group).gather(data, 0).sum(axis=1).astype(data.dtype)
+        keys, data = keys[bounds[:-1]], sums
+    index = np.int64 if len(keys) >= 2**31 else indices.dtype
+    indptr = xp.searchsorted(keys, xp.arange(count + 1) * width)
+    return SparseBlock(xp, data, (keys % width).astype(index), indptr.astype(index), shape, by_rows)

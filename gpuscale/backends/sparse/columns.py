@@ -1,0 +1,64 @@
+"""Statistics of sparse columns: the stored values as padded rows, the zeros by their number."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpuscale.backends.dispatch import move
+from gpuscale.summaries import Levels, Moments, interpolate, two_sum
+from gpuscale.typing import Array, Counts, Floats
+
+
+def padded_moments(xp: Any, values: Array, weights: Array) -> Moments:
+    """Moments of each row of float64 values. NaN and padding must have a weight of zero."""
+    values = xp.where(weights > 0, values, 0.0)
+    count = weights.sum(axis=1)
+    shares = weights / count[:, None]
+    # In units of a power of two near the largest value, squares neither overflow nor vanish.
+    exponent = xp.frexp(abs(values).max(axis=1))[1]
+    values = xp.ldexp(values, -exponent[:, None])
+    mean = (shares * values).sum(axis=1)
+    values -= mean[:, None]
+    low = (shares * values).sum(axis=1)
+    values -= low[:, None]
+    std = xp.sqrt((shares * values * values).sum(axis=1))
+    mean, low, std = np.ldexp(move(xp.stack([mean, low, std]), None), move(exponent, None))
+    return Moments(move(count, None), *two_sum(mean, low), std)
+
+
+def summable_parts(xp: Any, weights: Array) -> Array:
+    """Weights as three rows: a part whose sums are exact, the rest, and 1 where they are positive.
+
+    The weight of a column's zeros is the total less that of its stored rows. Taken in parts, that
+    difference does not cancel, and it is exactly zero for a column that stores every row.
+    """
+    grid = 2.0 ** np.ceil(np.log2(float(weights.sum())))
+    coarse = (weights + grid) - grid
+    return xp.stack([coarse, weights - coarse, (weights > 0).astype(np.float64)])
+
+
+def with_zeros(stored: Moments, zeros: Floats) -> Moments:
+    """Moments with the given count or weight of zeros merged in."""
+    nothing = np.where(zeros > 0, 0.0, np.nan)
+    return stored.merge(replace(stored, count=zeros, mean=nothing, mean_low=nothing, std=nothing))
+
+
+def padded_quantiles(
+    xp: Any, values: Array, levels: Levels, extra: Floats, times: Counts
+) -> Floats:
+    """(levels, rows): quantiles of each NaN-padded row, with `extra` added to it `times` times."""
+    values = xp.sort(values, axis=1)
+    stored = move((values == values).sum(axis=1), None)
+    before = move((values < xp.asarray(extra)[:, None]).sum(axis=1), None)
+    count = stored + times
+    counts, which = np.unique(count, return_inverse=True)
+    rank, fraction = (table[:, which] for table in levels.ranks(counts))
+    starts = np.arange(len(values)) * values.shape[1]
+
+    def at(rank: Counts) -> Floats:
+        place = np.where(rank < before, rank, rank - times).clip(0, values.shape[1] - 1)
+        found = move(values.take(xp.asarray(starts + place)), None)
+        return np.where((rank >= before) & (rank < before + times), extra, found)
+
+    return interpolate(at(rank), at(np.minimum(rank + 1, count - 1)), fraction)

@@ -1,0 +1,172 @@
+"""SciPy and cupyx.scipy.sparse matrices and arrays, in any format. None is ever made dense."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import (
+    Work,
+    backend_for,
+    beside,
+    choose,
+    home_of,
+    move,
+    namespace,
+)
+from gpuscale.backends.sparse.backend import SparseBackend
+from gpuscale.backends.sparse.block import SparseBlock, from_entries
+from gpuscale.backends.sparse.host import HostSparseBackend, has_duplicates
+from gpuscale.inputs.arrays import numeric
+from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
+from gpuscale.inputs.integers import coarse_columns, require_resolution
+from gpuscale.inputs.weights import read_weights
+from gpuscale.maps import FLOAT32, FLOAT64, Map
+from gpuscale.sources.base import Part, Source
+from gpuscale.sources.sparse import SparseSource
+from gpuscale.typing import Array
+
+COMPRESSED = ("csr", "csc")
+
+
+def _block_of(X: Any) -> SparseBlock:
+    """A view of a CSR or CSC matrix, whose arrays may have room to spare."""
+    stored = int(X.indptr[-1])
+    parts = X.data[:stored], X.indices[:stored], X.indptr
+    return SparseBlock(namespace(X.data), *parts, X.shape, X.format == "csr")
+
+
+def _compress_on_host(X: Any, format: str) -> tuple[SparseBlock, bool]:
+    """X without duplicates, and whether that is a view of X."""
+    matrix = X if X.format in COMPRESSED else X.asformat(format)
+    if not matrix.has_canonical_format and has_duplicates(_block_of(matrix)):
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return _block_of(matrix), matrix is X
+
+
+def _compress_on_gpu(X: Any, format: str) -> tuple[SparseBlock, bool]:
+    """The same for CuPy, whose own conversions call cuSPARSE and sum in no fixed order."""
+    if X.format in COMPRESSED:
+        block = _block_of(X)
+        if X.has_canonical_format:
+            return block, True
+        entries = block.data, *block.coordinates()
+        format = X.format
+    else:
+        matrix = X.tocoo()
+        entries = matrix.data, matrix.row, matrix.col
+    return from_entries(namespace(X.data), *entries, X.shape, format == "csr"), False
+
+
+def _moved(block: SparseBlock, gpu: int | None) -> SparseBlock:
+    if home_of(block.data) == gpu:
+        return block
+    data, indices, indptr = (move(a, gpu) for a in (block.data, block.indices, block.indptr))
+    return replace(block, xp=namespace(data), data=data, indices=indices, indptr=indptr)
+
+
+class Sparse(Data):
+    """`library` is scipy.sparse or cupyx.scipy.sparse, whichever the matrix comes from."""
+
+    is_sparse = True
+
+    def __init__(self, original: Any, reading: Reading, library: Any) -> None:
+        super().__init__(original, reading)
+        if refusal := reading.sparse.refusal:
+            raise refusal[0](refusal[1])
+        if len(original.shape) != 2:
+            raise reshape_error(f"{len(original.shape)}D")
+        if reading.channel_axis not in (None, 1, -1):
+            raise ValueError("A sparse matrix's features are its columns: transpose it instead.")
+        self.library, self.n_features = library, original.shape[1]
+        require_samples(original.shape, self.n_features, reading.estimator)
+        self.home = None if library is scipy.sparse else home_of(original.data)
+        # As if it were small: "auto" leaves sparse host data where it is.
+        self.gpu = choose(reading.device, self.home, 0, Work.LIGHT)
+        self.backend = (HostSparseBackend if self.gpu is None else SparseBackend)(
+            backend_for(self.gpu)
+        )
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.gpu is None else sys.modules["cupy"].cuda.Device(self.gpu)
+
+    @cached_property
+    def _stored(self) -> tuple[SparseBlock, bool]:
+        """The matrix at home and in its own dtype, and whether that is a view of the original."""
+        format = self.reading.sparse.formats[0]
+        if self.home is None:
+            return _compress_on_host(self.original, format)
+        with beside(self.original.data):
+            return _compress_on_gpu(self.original, format)
+
+    @cached_property
+    def _block(self) -> SparseBlock:
+        """The matrix as floats, where the work is done."""
+        block = _moved(self._stored[0], self.gpu)
+        data = numeric(block.data)
+        data = data.astype(FLOAT32 if data.dtype == FLOAT32 else FLOAT64, copy=False)
+        return replace(block, data=data, zeros_count=not self.reading.sparse.ignore_implicit_zeros)
+
+    def source(self, work: Work, sample_weight: Any = None) -> Source:
+        block, weights = self._block, None
+        self._refuse_negatives()
+        if sample_weight is not None:
+            weights = move(read_weights(sample_weight, block.shape[0]), self.gpu)
+        source = SparseSource(Part(self.backend, block, weights))
+        stored, _ = self._stored
+        if stored.data.dtype.kind in "iu" and _reaches(block.data, 2.0**53):
+            for column in coarse_columns(source.extrema()):
+                with beside(stored.data):
+                    require_resolution(stored.data[stored.coordinates()[1] == column], column)
+        return source
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        if not map.inverse:
+            self._refuse_negatives()
+        block, formats = self._block, self.reading.sparse.formats
+        if COMPRESSED[not block.by_rows] not in formats:
+            block = block.compressed(not block.by_rows)
+        stored, is_view = self._stored
+        shares_structure = is_view and block.indptr is stored.indptr
+        in_place = not copy and shares_structure and block.data is stored.data
+        in_place = in_place and (block.xp is not np or block.data.flags.writeable)
+        if check and in_place:
+            self.backend.check(map, block)
+        out = block.data if in_place else block.xp.empty_like(block.data)
+        flags = self.backend.apply(map, block, out, check)
+        if Flags.BAD_INPUT in flags:
+            self.backend.check(map, block)
+        if in_place:
+            return self.original, flags
+        result = replace(block, data=out)
+        if shares_structure:
+            # Sorting or pruning the result must not disturb X.
+            result = replace(result, indices=block.indices.copy(), indptr=block.indptr.copy())
+        return self._container(_moved(result, self.home)), flags
+
+    def _container(self, block: SparseBlock) -> Any:
+        kind = "matrix" if isinstance(self.original, self.library.spmatrix) else "array"
+        container = getattr(self.library, f"{COMPRESSED[not block.by_rows]}_{kind}")
+        with beside(block.data):
+            return container((block.data, block.indices, block.indptr), shape=block.shape)
+
+    def _refuse_negatives(self) -> None:
+        if self.reading.sparse.non_negative and (self._block.data < 0).any():
+            raise ValueError(f"{self.reading.estimator} only accepts non-negative sparse matrices.")
+
+
+def _reaches(values: Array, size: float) -> bool:
+    return len(values) > 0 and max(-float(values.min()), float(values.max())) >= size
+
+
+def read_sparse(X: Any, reading: Reading) -> Data | None:
+    for library in (scipy.sparse, sys.modules.get("cupyx.scipy.sparse")):
+        if library is not None and library.issparse(X):
+            return Sparse(X, reading, library)
+    return None

@@ -1,0 +1,19 @@
+"""A sparse matrix that one backend holds whole."""
+
+import numpy as np
+
+from gpuscale.maps import Map
+from gpuscale.sources.base import Source
+from gpuscale.sources.memory import MemorySource
+
+
+class SparseSource(MemorySource):
+    def rows(self) -> int:
+        return int(self.part.block.shape[0])
+
+    def subsample(self, values: int, random: np.random.RandomState) -> Source:
+        """All of it: drawing stored values takes longer than sorting them, and loses detail."""
+        return self
+
+    def check(self, map: Map) -> None:
+        self.part.backend.check(map, self.part.block)
