@@ -12,7 +12,8 @@ from tests.emulator import limits, toolchain
 
 FLAGS = tuple(os.environ.get("EMU_FLAGS", "-O1").split())
 
-_CUDA_HEADERS = f"-I{find_nvidia_header_directory('cudart')}"
+# In CUDA 12 the runtime's headers include others that lie in folders of their own.
+_CUDA_HEADERS = [f"-I{find_nvidia_header_directory(part)}" for part in ("cudart", "nvcc", "cccl")]
 _LEADING_INCLUDES = re.compile(r"(?:\s*(?:#include <.*>|//.*))*")
 _DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\w+\) )?([\w: ]+) (\w+)\[\];")
 
@@ -35,7 +36,7 @@ class _Description(ctypes.Structure):
 
 @functools.cache
 def _scheduler():
-    flags = ("-O2", _CUDA_HEADERS, f"-DMAX_SHARED_BYTES={limits.SHARED_BYTES_OPT_IN}")
+    flags = ("-O2", *_CUDA_HEADERS, f"-DMAX_SHARED_BYTES={limits.SHARED_BYTES_OPT_IN}")
     path = toolchain.shared_library('#include "scheduler.cpp"', flags)
     # PyDLL keeps the GIL, which is the lock that lets any thread launch.
     library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
@@ -45,7 +46,7 @@ def _scheduler():
 
 
 def _build(source, name, options):
-    flags = (*FLAGS, _CUDA_HEADERS, *(option for option in options if option.startswith("-I")))
+    flags = (*FLAGS, *(option for option in options if option.startswith("-I")), *_CUDA_HEADERS)
     macros = [option for option in options if option.startswith("-D")]
     # Most of the time would go on the headers, which few sources differ in.
     includes = re.findall(r"^\s*(#include <.*>)", _LEADING_INCLUDES.match(source)[0], re.MULTILINE)
