@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import cupy
 import numpy as np
+from cupy._core import core
 from cupy.cuda import function
 
 from tests.emulator import driver
@@ -58,8 +59,10 @@ class _Module(function.Module):
         return _Function(self, name)
 
 
-def compile_module(source, options=(), *, name_expressions=None, **_):
+def compile_module(source, options=(), *, name_expressions=None, **settings):
     """Nothing is built until a kernel is asked for."""
+    if settings.get("use_bundled_headers"):  # CuPy 14.3 leaves its folders to this function
+        options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
     sources.append(Source(source, options, name_expressions))
     module = _Module()
     module.ptr = new_handle()
