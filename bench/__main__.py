@@ -4,7 +4,7 @@ import argparse
 import shlex
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -40,14 +40,15 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("filters").add_argument
     suites = dict.fromkeys(case.suite for plan in PLANS.values() for case in plan(1e9, False))
-    for name, choices in {
+    filters: dict[str, Collection[str]] = {
         "suite": suites,
         "scaler": SCALERS,
         "layout": LAYOUTS,
         "dtype": DTYPES,
         "kind": KINDS,
         "operation": OPERATIONS,
-    }.items():
+    }
+    for name, choices in filters.items():
         add(
             f"--{name}",
             nargs="+",
@@ -124,7 +125,7 @@ def main(arguments: Sequence[str]) -> int:
     cases = list(dict.fromkeys(_selected(options)))
     if not cases:
         parser.error(f"no {options.device} case passes these filters")
-    run = results.describe_machine(options.device) | {
+    run: results.Run = results.describe_machine(options.device) | {
         "commit": options.commit or results.current_commit(),
         "arguments": shlex.join(arguments),
         "toy": options.toy,

@@ -25,7 +25,8 @@ def waiting(call: Call, source: Input) -> Call:
 
 def median_seconds(call: Call, duration: float) -> float:
     """Repeat for `duration` seconds, and three times unless that takes ten times as long."""
-    times, spent = [], 0.0
+    times: list[float] = []
+    spent = 0.0
     while not times or spent < (duration if len(times) >= 3 else 10 * duration):
         start = perf_counter()
         call()
@@ -66,7 +67,7 @@ def _watch_device(cupy: Any, call: Call) -> tuple[Any, int, int]:
     held: dict[int, int] = {}
     totals = [0]
 
-    class Watcher(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    class Watcher(cupy.cuda.MemoryHook):
         def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
             held[mem_ptr] = mem_size
             totals.append(sum(held.values()))

@@ -93,8 +93,9 @@ def _quantiles(X: Any) -> tuple[Any, Any]:
 
 
 def _ranks(X: Any, tables: Any, levels: Any) -> Any:
-    for x, table in zip(X.T, tables, strict=True):
-        x[:] = (cp.interp(x, table, levels) - cp.interp(-x, -table[::-1], -levels[::-1])) / 2
+    for column, table in zip(X.T, tables, strict=True):
+        x = cp.ascontiguousarray(column)
+        column[:] = (cp.interp(x, table, levels) - cp.interp(-x, -table[::-1], -levels[::-1])) / 2
     return X
 
 
