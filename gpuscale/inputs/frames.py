@@ -4,12 +4,14 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
+import scipy.sparse
 
 from gpuscale.backends.base import Flags
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.arrays import numeric
 from gpuscale.inputs.base import Data, Reading, require_samples
 from gpuscale.inputs.dense import Dense, float_dtype
+from gpuscale.inputs.sparse import Sparse
 from gpuscale.maps import Map
 from gpuscale.typing import Array
 
@@ -117,7 +119,9 @@ def _replacement(series: nw.Series[Any], values: np.ndarray) -> nw.Series[Any]:
 
         stored: Any = values
         if isinstance(native.dtype, pd.ArrowDtype):
-            stored = pd.array(values, f"{values.dtype}[pyarrow]")
+            import pyarrow as pa
+
+            stored = pd.arrays.ArrowExtensionArray(pa.array(values, mask=native.isna().to_numpy()))
         elif getattr(native.dtype, "na_value", None) is pd.NA:
             stored = pd.arrays.FloatingArray(values, native.isna().to_numpy(copy=True))
         native = pd.Series(stored, native.index, name=native.name, copy=False)
@@ -138,12 +142,23 @@ class _Column(Frame):
         self.dtypes = [self.array.dtype]
 
 
+def _is_all_sparse(frame: Any) -> bool:
+    """Whether a pandas frame stores only non-zeros, as `get_dummies(sparse=True)` does."""
+    return {getattr(dtype, "fill_value", None) for dtype in set(frame.dtypes)} == {0}
+
+
 def read_frame(X: Any, reading: Reading) -> Data | None:
     wrapped = nw.from_native(X, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.Series):
         return _Column(X, reading, wrapped)
     if isinstance(wrapped, nw.DataFrame):
-        return (Frame if reading.columns is None else Selection)(X, reading, wrapped)
+        if reading.columns is not None:
+            return Selection(X, reading, wrapped)
+        if wrapped.implementation.is_pandas() and _is_all_sparse(X):
+            data = Sparse(X.sparse.to_coo(), reading, scipy.sparse)
+            data.names = _feature_names(wrapped.columns)
+            return data
+        return Frame(X, reading, wrapped)
     if isinstance(wrapped, nw.LazyFrame):
         raise TypeError(
             f"{reading.estimator} cannot read a lazy frame: collect it, or use fit_batches."

@@ -15,12 +15,12 @@ def read_weights(sample_weight: Any, n_samples: int) -> Array:
 
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_samples, sample_weight)
-    shape = tuple(np.shape(sample_weight))
+    weights = as_array(sample_weight)
+    shape = weights.shape
     if len(shape) != 1:
         raise ValueError(f"Sample weights must be 1D array or scalar, got {len(shape)}D array.")
     if shape != (n_samples,):
         raise ValueError(f"sample_weight.shape == {shape}, expected {(n_samples,)}!")
-    weights = as_array(sample_weight)
     with beside(weights):
         weights = weights.astype(np.float64, copy=False)
         lowest, highest = float(weights.min()), float(weights.max())

@@ -67,6 +67,8 @@ def wants_frame(scaler: Any, config: dict[str, Any]) -> bool:
 
 def in_container(scaler: Any, result: Any, data: Data) -> Any:
     """The result of a transform, in the container that `set_output` asks for."""
+    if (lazy := data.lazy_frame(result, scaler.get_feature_names_out)) is not None:
+        return lazy
     if data.frame_columns is None:
         return _wrap_data_with_container("transform", result, data.original, scaler)
     # scikit-learn would label the columns by position, and these were matched by name.

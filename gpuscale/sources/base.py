@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -31,7 +31,15 @@ Op: TypeAlias = Callable[[Part], S]
 
 
 def extrema_of(part: Part) -> Extrema:
-    return part.backend.extrema(part.block)
+    stored = part.block.dtype
+    # Integers give float64, and bfloat16, which NumPy does not know, has float32's range.
+    dtype = stored if stored.kind == "f" else np.dtype("f8" if stored.kind in "iub" else "f4")
+    return replace(part.backend.extrema(part.block), dtype=dtype)
+
+
+def affordable_rows(rows: int, features: int, total_rows: int = 0) -> int:
+    """At most `rows`: a sample may take 4 million values, and 0.5% of the rows if they are known."""
+    return min(rows, max(64, (1 << 22) // features + total_rows // 200))
 
 
 def moments_of(part: Part) -> Moments:
@@ -60,7 +68,7 @@ class Source(ABC):
 
     @abstractmethod
     def survey(self, rows: int) -> tuple[Extrema, "Source"]:
-        """One pass: the extrema, and about `rows` evenly drawn rows in memory.
+        """One pass: the extrema, and about `affordable_rows` evenly drawn rows in memory.
 
         The draw is repeatable. A source of no more rows than that may return itself.
         """

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
-from gpuscale.sources.base import Op, Part, S, Source
+from gpuscale.sources.base import Op, Part, S, Source, affordable_rows
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Counts, Floats
 
@@ -41,6 +41,7 @@ class MemorySource(Source):
 
     def survey(self, rows: int) -> tuple[Extrema, Source]:
         extrema = self.extrema()
+        rows = affordable_rows(rows, len(extrema.minimum), extrema.rows)
         if extrema.rows <= rows:
             return extrema, self
         # One row from each stretch: even on sorted rows, and blind to any period.

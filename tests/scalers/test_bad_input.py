@@ -1,0 +1,140 @@
+"""Bad input gets an error that names the cause, and costs neither the data nor the earlier fit."""
+
+import pickle
+
+import numpy as np
+import pytest
+import sklearn
+from sklearn.exceptions import NotFittedError
+
+import gpuscale as gs
+from tests.scalers.oracles import COLUMNWISE, EVERY, INCREMENTAL, assert_close, make, skewed
+
+
+def spoiled(value):
+    X = skewed()
+    X[7, 2] = value
+    return X
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf])
+@pytest.mark.parametrize("kind", EVERY)
+def test_infinity_is_refused_and_nothing_is_lost(kind, value, device):
+    scaler, X = make(kind, device=device).fit(skewed()), spoiled(value)
+    state = pickle.dumps(scaler)
+    for name in "fit", "partial_fit", "fit_transform", "transform", "inverse_transform":
+        for params in ({}, {"copy": False})[: 1 + name.startswith(("transform", "inverse"))]:
+            if hasattr(scaler, name):
+                with pytest.raises(ValueError, match="contains infinity in column 2"):
+                    getattr(scaler, name)(X, **params)
+    assert pickle.dumps(scaler) == state
+    np.testing.assert_array_equal(X, spoiled(value))
+
+
+def test_normalizer_refuses_nan(device):
+    for method in "fit", "transform":
+        with pytest.raises(ValueError, match="contains NaN in column 2"):
+            getattr(gs.Normalizer(device=device), method)(spoiled(np.nan))
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_assume_finite_skips_the_check_in_transform_only(copy, device):
+    scaler = gs.MaxAbsScaler(copy=copy, device=device).fit(skewed())
+    with sklearn.config_context(assume_finite=True):
+        assert_close(scaler.transform(spoiled(np.inf))[:7], skewed()[:7] / scaler.scale_)
+        with pytest.raises(ValueError, match="infinity"):
+            scaler.fit(spoiled(np.inf))
+
+
+@pytest.mark.parametrize(
+    ("X", "error", "message"),
+    [
+        (np.empty((0, 3)), ValueError, r"0 sample\(s\) \(shape=\(0, 3\)\)"),
+        (np.empty((4, 0)), ValueError, r"0 feature\(s\) \(shape=\(4, 0\)\)"),
+        ([], ValueError, r"0 sample\(s\)"),
+        (2.5, ValueError, "got scalar array"),
+        (None, ValueError, "got scalar array"),
+        (np.ones((2, 3, 3)), ValueError, "dim 3.*channel_axis"),
+        (np.ones((2, 3), complex), ValueError, "Complex data not supported"),
+        ([["1", "x", "3"]], ValueError, "could not convert string to float"),
+        ([[1, 2, 3], [4]], ValueError, "inhomogeneous"),
+        (np.zeros((2, 3), "M8[s]"), ValueError, "datetime64"),
+    ],
+)
+def test_input_that_is_no_table_of_numbers(X, error, message):
+    scaler = gs.StandardScaler().fit(skewed())
+    for method in scaler.fit, scaler.partial_fit, scaler.transform, scaler.inverse_transform:
+        with pytest.raises(error, match=message):
+            method(X)
+    assert scaler.n_samples_seen_ == 40
+
+
+@pytest.mark.parametrize("kind", COLUMNWISE)
+def test_a_wrong_feature_count(kind):
+    scaler = make(kind).fit(skewed())
+    for name in ["transform", "inverse_transform"] + ["partial_fit"] * (kind in INCREMENTAL):
+        with pytest.raises(
+            ValueError, match=f"X has 1 features, but {kind.__name__} is expecting 3"
+        ):
+            getattr(scaler, name)(skewed(features=1))
+        with pytest.raises(ValueError, match="Reshape your data"):
+            getattr(scaler, name)(np.ones(3))
+
+
+def test_one_dimension_is_refused_where_it_cannot_be_a_target():
+    with pytest.raises(ValueError, match="Reshape your data"):
+        gs.StandardScaler().fit([1, 2, 3], [0, 1, 0])
+    for method in gs.Normalizer().fit, gs.Normalizer().transform:
+        with pytest.raises(ValueError, match="Reshape your data"):
+            method([1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", COLUMNWISE)
+def test_use_before_a_successful_fit(kind):
+    scaler = make(kind)
+    with pytest.raises(ValueError, match="infinity"):
+        scaler.fit(spoiled(np.inf))
+    for method in scaler.transform, scaler.inverse_transform:
+        with pytest.raises(NotFittedError):
+            method(skewed())
+
+
+@pytest.mark.parametrize(
+    ("scaler", "message"),
+    [
+        (gs.MinMaxScaler((1, 1)), "Minimum of desired feature range must be smaller"),
+        (gs.MinMaxScaler((0, np.inf)), "must be finite"),
+        (gs.MinMaxScaler((0, np.nan)), "must be finite"),
+        (gs.MinMaxScaler((0, 1, 2)), "two numbers"),
+        (gs.RobustScaler(quantile_range=(80, 20)), "Invalid quantile range"),
+        (gs.RobustScaler(quantile_range=(0, 101)), "Invalid quantile range"),
+        (gs.RobustScaler(quantile_range=(0, 100), unit_variance=True), "unit_variance"),
+        (gs.RobustScaler(quantile_range=(30, 30), unit_variance=True), "unit_variance"),
+        (gs.QuantileTransformer(subsample=10), "cannot be greater than the number of samples"),
+        (gs.StandardScaler(ddof=40), "only 40 in column 0.*ddof=40"),
+        (gs.StandardScaler(device="gpu"), "'device' parameter"),
+        (gs.StandardScaler(channel_axis=2), "out of range"),
+        (gs.StandardScaler(columns=["a"]), "needs X to be a frame"),
+        (gs.StandardScaler(columns=["a", "a"]), "distinct names"),
+        (gs.StandardScaler(columns="a"), "'columns' parameter"),
+    ],
+    ids=str,
+)
+def test_bad_parameters(scaler, message):
+    with pytest.raises(ValueError, match=message):
+        scaler.fit(skewed())
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([2, 2, -1], "Negative values"),
+        ([1, np.nan, 1], "NaN or infinity"),
+        ([0, 0, 0], "at least one non-zero"),
+        ([1, 2], r"shape == \(2,\), expected \(3,\)"),
+        ([[1], [2], [3]], "1D array or scalar"),
+    ],
+)
+def test_bad_weights(weights, message):
+    with pytest.raises(ValueError, match=message):
+        gs.StandardScaler().fit([[1], [2], [50]], sample_weight=weights)

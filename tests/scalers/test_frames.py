@@ -1,0 +1,147 @@
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from sklearn.pipeline import make_pipeline
+
+import gpuscale as gs
+from gpuscale.inputs.readers import as_array
+from tests.scalers.oracles import COLUMNWISE, assert_close, make, skewed
+
+nan = np.nan
+PEOPLE = {"name": ["a", None, "c"], "age": [20, None, 60], "id": [7, 8, 9], "pay": [1.0, 5.0, None]}
+
+
+@pytest.fixture(params=["pandas nullable", "pandas arrow", "polars", "pyarrow"])
+def frame(request):
+    """Builds a frame of a kind that has real nulls."""
+    if request.param == "polars":
+        return pytest.importorskip("polars").DataFrame
+    table = pytest.importorskip("pyarrow").table
+    if request.param == "pyarrow":
+        return table
+    backend = "pyarrow" if "arrow" in request.param else "numpy_nullable"
+    return lambda data: pd.DataFrame(data).convert_dtypes(dtype_backend=backend)
+
+
+def contents(native):
+    columns = nw.from_native(native).to_dict(as_series=False)
+    return [(name, [None if v is pd.NA else v for v in values]) for name, values in columns.items()]
+
+
+def test_named_columns_are_scaled_and_the_rest_pass_through(frame, device):
+    X, scaler = frame(PEOPLE), gs.MinMaxScaler(columns=["pay", "age"], device=device)
+    Z = scaler.fit_transform(X)
+    assert type(Z) is type(X)
+    assert contents(Z) == list((PEOPLE | {"age": [0, None, 1], "pay": [0, 1, None]}).items())
+    assert contents(scaler.inverse_transform(Z)) == contents(X) == list(PEOPLE.items())
+    assert scaler.feature_names_in_.tolist() == ["pay", "age"]
+    assert scaler.get_feature_names_out().tolist() == list(PEOPLE)
+
+
+@pytest.mark.parametrize("output", ["default", "pandas", "polars"])
+def test_columns_match_by_name_in_both_directions(frame, output):
+    if output == "polars":
+        pytest.importorskip("polars")
+    scaler = gs.MinMaxScaler(columns=["age", "pay"]).set_output(transform=output).fit(frame(PEOPLE))
+    other = {"pay": [3.0], "new": ["x"], "age": [30]}
+    Z = scaler.transform(frame(other))
+    assert output in ("default", type(Z).__module__.partition(".")[0])
+    assert contents(Z) == [("pay", [0.5]), ("new", ["x"]), ("age", [0.25])]
+    assert contents(scaler.inverse_transform(Z)) == list(other.items())
+    with pytest.raises(ValueError, match=r"lacks \['age'\]"):
+        scaler.transform(frame({"pay": [3.0]}))
+
+
+def test_without_columns_a_frame_gives_an_array(frame):
+    X = frame({"age": [20, None, 60], "flag": [True, None, False], "pay": [1.5, 5.5, None]})
+    Z = gs.MinMaxScaler().fit_transform(X)
+    assert (type(Z), Z.dtype) == (np.ndarray, np.float64)
+    assert_close(Z, [[0, 1, 0], [nan, nan, 1], [1, 0, nan]])
+
+
+def test_a_series_is_a_target(frame):
+    assert_close(gs.MinMaxScaler().fit_transform(frame(PEOPLE)["age"]), [0, nan, 1])
+
+
+@pytest.mark.parametrize(
+    ("values", "problem"),
+    [
+        (["x", "y"], "not real numbers"),
+        (pd.to_datetime(["2020-01-01", "2021-01-01"]).to_pydatetime().tolist(), "not real numbers"),
+        ([2**60 + 1, 2**60 + 2], "cannot tell apart"),
+        ([2**60 + 1, None, 2**60 + 2], "cannot tell apart"),
+        ([0.5, np.inf], "infinity"),
+    ],
+)
+def test_errors_name_the_column(frame, values, problem):
+    X = frame({"good": [0.5] * len(values), "bad": values})
+    if None in values and isinstance(X, pd.DataFrame):
+        X["bad"] = pd.array(values, X["bad"].dtype)
+    for columns in None, ["bad"]:
+        with pytest.raises(ValueError, match=f"{problem}.* in column 'bad'"):
+            gs.StandardScaler(columns=columns).fit(X)
+
+
+@pytest.mark.parametrize("names", [["a", "b", "c"], [5, 0, 1]])
+def test_pandas_keeps_its_index_and_float_dtypes(names):
+    values = [np.float32([2, nan, 4]), [1, 2, 8], pd.Categorical(["u", "v", "u"])]
+    X = pd.DataFrame(dict(zip(names, values, strict=True)), index=[9, 3, 3])
+    before, want = X.copy(), X.copy()
+    want[names[0]], want[names[1]] = np.float32([0.5, nan, 1]), [0.125, 0.25, 1]
+    Z = gs.MaxAbsScaler(columns=names[:2], copy=False).fit_transform(X)
+    pd.testing.assert_frame_equal(Z, want)
+    pd.testing.assert_frame_equal(X, before)
+
+
+def test_polars_keeps_nan_and_null_apart():
+    X = pytest.importorskip("polars").DataFrame({"x": [2.0, None, nan]})
+    Z = gs.MaxAbsScaler(columns=["x"]).fit_transform(X)
+    assert Z["x"].is_nan().to_list() == [False, None, True]
+    with pytest.raises(TypeError, match="lazy frame"):
+        gs.MaxAbsScaler().fit(X.lazy())
+
+
+@pytest.mark.parametrize("kind", COLUMNWISE)
+def test_reordered_columns_are_refused_in_both_directions(kind):
+    X = pd.DataFrame(skewed(features=2), columns=["age", "pay"])
+    scaler = make(kind).fit(X)
+    for method in scaler.transform, scaler.inverse_transform:
+        with pytest.raises(ValueError, match="must be in the same order"):
+            method(X[["pay", "age"]])
+
+
+def test_names_on_one_side_only_warn_and_a_refit_forgets_them():
+    X = pd.DataFrame(skewed(), columns=["a", "b", "c"])
+    scaler = gs.StandardScaler().fit(X)
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        scaler.transform(skewed())
+    with pytest.warns(UserWarning, match="fitted without feature names"):
+        scaler.fit(skewed()).transform(X)
+
+
+def test_scalers_chain_on_different_columns():
+    steps = gs.MinMaxScaler(columns=["age"]), gs.MaxAbsScaler(columns=["pay"])
+    pipeline = make_pipeline(*steps).set_output(transform="pandas")
+    Z = pipeline.fit_transform(pd.DataFrame(PEOPLE))
+    assert list(Z) == pipeline.get_feature_names_out().tolist() == list(PEOPLE)
+    assert_close(Z[["age", "pay"]], [[0, 0.2], [nan, 1], [1, nan]])
+
+
+def test_columns_are_not_transposed(frame):
+    assert as_array(frame({"a": [1, 2, 3], "b": [0.5, 1, 2]})).flags.f_contiguous
+
+
+def test_a_pandas_block_is_not_copied():
+    X = pd.DataFrame(skewed())
+    assert np.shares_memory(as_array(X), X[0].to_numpy())
+
+
+def test_a_sparse_pandas_frame_stays_sparse():
+    X = pd.DataFrame({"a": [0, 2.0, 0], "b": [4.0, 0, 1]}).astype(pd.SparseDtype(float, 0))
+    scaler = gs.MaxAbsScaler()
+    Z = scaler.fit_transform(X)
+    assert scipy.sparse.issparse(Z)
+    assert scaler.feature_names_in_.tolist() == ["a", "b"]
+    assert_close(Z.toarray(), [[0, 1], [1, 0], [0, 0.25]])
