@@ -1,6 +1,17 @@
 """Feature scaling at memory speed: on the GPU through CuPy, and on the CPU through NumPy."""
 
 from gpuscale.backends.report import show_config
+from gpuscale.functions import (
+    log_transform,
+    mad_scale,
+    maxabs_scale,
+    minmax_scale,
+    normalize,
+    power_transform,
+    quantile_transform,
+    robust_scale,
+    scale,
+)
 from gpuscale.scalers.log import LogTransformer
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.maxabs import MaxAbsScaler
@@ -21,5 +32,14 @@ __all__ = [
     "QuantileTransformer",
     "RobustScaler",
     "StandardScaler",
+    "log_transform",
+    "mad_scale",
+    "maxabs_scale",
+    "minmax_scale",
+    "normalize",
+    "power_transform",
+    "quantile_transform",
+    "robust_scale",
+    "scale",
     "show_config",
 ]

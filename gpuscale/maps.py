@@ -163,6 +163,8 @@ class Power(Map):
     anchor_low: Floats | float = 0.0
     at_zero: Floats | float = 0.0
     """Yeo-Johnson's z at x = 0, where its inverse changes sides."""
+    steep: bool = False
+    """Whether rate * u is known to get too large for float32 to hold its exponential's digits."""
 
     @property
     def sides(self) -> int:
@@ -170,7 +172,8 @@ class Power(Map):
 
     @cached_property
     def suits_float32(self) -> bool:
-        return _moderate(self.offset, self.anchor, self.rate, self.gain, self.bias)
+        arrays = (self.offset, self.anchor, self.rate, self.gain, self.bias)
+        return not self.steep and _moderate(*arrays)
 
     def table(self, precision: np.dtype[Any]) -> np.ndarray:
         """Rows: offset, offset_low, at_zero; then for each side anchor, anchor_low,

@@ -5,7 +5,7 @@ Arrays have one entry per feature. NaN is skipped; an empty column has NaN stati
 """
 
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Extrema:
     has_nan: np.ndarray
     minimum: Floats
     maximum: Floats
+    dtype: np.dtype[Any] = np.dtype(np.float64)  # noqa: RUF009
+    """A NumPy float with the range of the values' output. A `Source` fills it in."""
 
     def merge(self, other: "Extrema") -> "Extrema":
         return Extrema(
@@ -37,6 +39,7 @@ class Extrema:
             self.has_nan | other.has_nan,
             np.fmin(self.minimum, other.minimum),
             np.fmax(self.maximum, other.maximum),
+            np.promote_types(self.dtype, other.dtype),
         )
 
     def require_finite(self) -> "Extrema":

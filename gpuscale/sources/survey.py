@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuscale.backends.dispatch import move
-from gpuscale.sources.base import Part
+from gpuscale.sources.base import Part, affordable_rows, extrema_of
 from gpuscale.sources.pieces import exact_float
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats
@@ -30,9 +30,10 @@ class Survey:
 
 def survey_of(rows: int | None, part: Part) -> Survey:
     """`rows` is the size of the sample, or None for the size that selection wants."""
-    extrema = part.backend.extrema(part.block)
+    extrema = extrema_of(part)
     features = part.block.shape[1]
-    capacity = rows or int(np.clip((1 << 19) // features, 1 << 10, 1 << 14))
+    for_selection = int(np.clip((1 << 19) // features, 1 << 10, 1 << 14))
+    capacity = affordable_rows(rows, features) if rows else for_selection
     drawn = min(capacity, extrema.rows)
     random = np.random.default_rng(part.position)
     # The lowest of n exponential tickets have exponential gaps, so the rest need not be drawn.

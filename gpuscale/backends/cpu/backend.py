@@ -6,7 +6,9 @@ from gpuscale.backends.base import Backend, Flags
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.mapping import apply
 from gpuscale.backends.cpu.moments import moments
+from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.backends.cpu.selection import quantiles
+from gpuscale.backends.cpu.tiles import take_rows
 from gpuscale.maps import Map
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Counts, Floats
@@ -22,17 +24,13 @@ class CpuBackend(Backend):
         return moments(block, weights)
 
     def power_sums(self, block: np.ndarray, probe: PowerProbe) -> PowerSums:
-        from gpuscale.backends.cpu.power_sums import power_sums
-
         return power_sums(block, probe)
 
     def quantiles(self, block: np.ndarray, levels: Levels, center: Floats | None = None) -> Floats:
         return quantiles(block, levels, center)
 
     def take_rows(self, block: np.ndarray, rows: Counts) -> np.ndarray:
-        outer, inner = np.divmod(rows, block.shape[2])
-        return block[outer, :, inner][..., None]
+        return take_rows(block, rows)
 
     def apply(self, map: Map, block: np.ndarray, out: np.ndarray, check: bool = True) -> Flags:
-        flags = apply(map, block, out)
-        return flags if check else Flags.NONE
+        return apply(map, block, out, check)

@@ -1,0 +1,103 @@
+"""Logarithms."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, ClassVar
+
+from sklearn.utils import Tags
+from sklearn.utils._param_validation import Interval, InvalidParameterError
+
+from gpuscale.inputs.base import SparseRule
+from gpuscale.maps import Log
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
+from gpuscale.sources.base import Source
+from gpuscale.typing import Floats
+
+
+class LogTransformer(Scaler):
+    """Compress large values: log(x + offset) / log(base).
+
+    Parameters
+    ----------
+    offset : float or "auto", default=1.0
+        Added first; x + offset must be positive. With 1, zeros stay zeros and sparse data stays
+        sparse. "auto" lifts a column with values <= 0 so that its minimum is 1, and gives the
+        other columns an offset of 1.
+    base : float, default=math.e
+        The base of the logarithm: positive, and not 1.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    offset_ : ndarray of shape (n_features,)
+        Each feature's offset.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Examples
+    --------
+    >>> from gpuscale import LogTransformer
+    >>> LogTransformer(base=10).fit_transform([0, 9, 999]).round(6)
+    array([0., 1., 3.])
+    """
+
+    _parameter_constraints: ClassVar = {
+        **Scaler._parameter_constraints,
+        "offset": OFFSET_CONSTRAINT,
+        "base": [Interval(Real, 0, None, closed="neither")],
+    }
+    _map_attributes = ("offset_",)
+
+    _offset_low: Floats | float = 0.0
+
+    def __init__(
+        self,
+        *,
+        offset: float | str = 1.0,
+        base: float = math.e,
+        copy: bool = True,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.offset = offset
+        self.base = base
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        if self.base == 1:
+            raise InvalidParameterError("The 'base' parameter of LogTransformer must not be 1.")
+
+    def _sparse_rule(self) -> SparseRule:
+        if self.offset == 1:
+            return SparseRule()
+        message = "Sparse data stays sparse only with offset=1. Pass that, or use '.toarray()'."
+        return SparseRule(refusal=(ValueError, message))
+
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        extrema = source.extrema()
+        offset, low = fit_offsets(self.offset, 1.0, extrema)
+        Log(offset, offset_low=low).check(extrema)
+        return {"offset_": offset, "_offset_low": low}
+
+    def _build_map(self) -> Log:
+        offset = self._vector("offset_")
+        return Log(offset, 1 / math.log(self.base), low_part(offset, self._offset_low))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.offset != "auto"
+        return tags

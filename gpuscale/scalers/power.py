@@ -1,0 +1,169 @@
+"""Box-Cox and Yeo-Johnson."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils._param_validation import InvalidParameterError, StrOptions
+
+from gpuscale.backends.dispatch import Work
+from gpuscale.inputs.readers import host_array
+from gpuscale.maps import Power
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
+from gpuscale.scalers.spread import is_constant
+from gpuscale.sources.base import Source
+from gpuscale.stats.power.curves import plain, revised
+from gpuscale.stats.power.search import SAMPLE_ROWS, Search
+from gpuscale.stats.power.sides import Sides
+from gpuscale.typing import Floats
+
+_SIDES = {"box-cox": 1, "yeo-johnson": 2}
+
+
+class PowerTransformer(Scaler):
+    """Make each feature more nearly normal, with a power chosen by maximum likelihood.
+
+    Box-Cox is ((x + offset)**lambda - 1) / lambda. Yeo-Johnson is that with an offset of 1 for
+    x >= 0, mirrored with the power 2 - lambda for x < 0.
+
+    Parameters
+    ----------
+    method : {"yeo-johnson", "box-cox"}, default="yeo-johnson"
+        Yeo-Johnson takes any sign. Box-Cox needs x + offset to be positive.
+    standardize : bool, default=True
+        Give the output zero mean and unit variance.
+    lambdas : float or array-like of shape (n_features,), optional
+        Use these powers as they are, instead of searching.
+    offset : float or "auto", default=0.0
+        Added before Box-Cox. "auto" lifts a column with values <= 0 so that its minimum is 1, and
+        leaves the others alone, as it does all columns under Yeo-Johnson.
+    copy : bool, default=True
+        False scales a writable float array in place.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+    columns : list of str, optional
+        The frame columns to scale. The others pass through, and the result is a frame.
+
+    Attributes
+    ----------
+    lambdas_ : ndarray of shape (n_features,)
+        The powers; 1 for a constant or empty column. Assigning others keeps the fitted mean and
+        deviation, as in scikit-learn.
+    offset_ : ndarray of shape (n_features,)
+        Each feature's offset; zero under Yeo-Johnson.
+    backend_ : {"cpu", "cuda"}
+        What ran the fit.
+
+    Notes
+    -----
+    The likelihood of mostly-zero amounts or a rare flag peaks where the curve is so flat that
+    well-separated values merge. There lambda is pulled towards 1 until a float32 round trip
+    recovers the training values to about 1%. Without `standardize`, it is also pulled back until
+    the training output is finite in the input's dtype.
+
+    Examples
+    --------
+    >>> from gpuscale import PowerTransformer
+    >>> PowerTransformer("box-cox").fit_transform([1, 10, 100]).round(4) + 0
+    array([-1.2247,  0.    ,  1.2247])
+    """
+
+    _parameter_constraints: ClassVar = {
+        **Scaler._parameter_constraints,
+        "method": [StrOptions(set(_SIDES))],
+        "standardize": ["boolean"],
+        "lambdas": [Real, "array-like", None],
+        "offset": OFFSET_CONSTRAINT,
+    }
+    _fit_work = Work.HEAVY
+    _map_attributes = ("lambdas_", "offset_")
+
+    _offset_low: Floats | float = 0.0
+    _largest_log: Floats | float = 0.0
+    _curve: Power | None = None
+    """The standardised curve as fitted. Its mean and deviation alone could overflow."""
+
+    def __init__(
+        self,
+        method: str = "yeo-johnson",
+        *,
+        standardize: bool = True,
+        lambdas: Any = None,
+        offset: float | str = 0.0,
+        copy: bool = True,
+        device: str = "auto",
+        channel_axis: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.method = method
+        self.standardize = standardize
+        self.lambdas = lambdas
+        self.offset = offset
+        self.copy = copy
+        self.device = device
+        self.channel_axis = channel_axis
+        self.columns = columns
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        if self.method == "yeo-johnson" and self.offset not in (0, "auto"):
+            raise InvalidParameterError(
+                "The 'offset' parameter of PowerTransformer is for method='box-cox' only."
+            )
+        if self.lambdas is not None:
+            given = host_array(self.lambdas)
+            if given.ndim > 1 or not np.isfinite(given).all():
+                raise InvalidParameterError(
+                    "The 'lambdas' parameter of PowerTransformer must be a finite number, or one "
+                    f"for each feature. Got {self.lambdas!r} instead."
+                )
+
+    def _given_lambdas(self, features: int) -> Floats | None:
+        if self.lambdas is None:
+            return None
+        given = host_array(self.lambdas)
+        if np.ndim(self.lambdas) and len(given) != features:
+            raise ValueError(f"lambdas has {len(given)} entries, but X has {features} features.")
+        return np.full(features, given, np.float64)
+
+    def _fit_source(self, source: Source) -> dict[str, Any]:
+        searches = self.standardize or self.lambdas is None
+        extrema, sample = source.survey(SAMPLE_ROWS) if searches else (source.extrema(), source)
+        lambdas = self._given_lambdas(len(extrema.minimum))
+        count = _SIDES[self.method]
+        offset, low = fit_offsets(self.offset if count == 1 else 1.0, 0.0, extrema)
+        plain(np.ones_like(offset), count, offset, low).check(extrema)
+        curve = None
+        with np.errstate(all="ignore"):
+            sides = Sides.of(extrema, count, offset, low)
+            if searches:
+                constant = is_constant(extrema.maximum - extrema.minimum, extrema.maximum)
+                search = Search(sides, extrema, constant, lambdas, self.standardize)
+                lambdas = search.run(source, sample)
+                curve = search.curve() if self.standardize else None
+        return {
+            "lambdas_": lambdas,
+            "offset_": offset.copy() if count == 1 else np.zeros_like(offset),
+            "_offset_low": low,
+            "_largest_log": np.abs([sides.nearest_log, sides.nearest_log + sides.reach]).max(
+                (0, 1)
+            ),
+            "_curve": curve,
+        }
+
+    def _build_map(self) -> Power:
+        lambdas, count = self._vector("lambdas_"), _SIDES[self.method]
+        offset = self._vector_if(count == 1 and hasattr(self, "offset_"), "offset_", count - 1.0)
+        low = low_part(offset, self._offset_low)
+        if not self.standardize:
+            return plain(lambdas, count, offset, low, self._largest_log)
+        if self._curve is None or self._curve.sides != count:
+            raise ValueError(
+                "PowerTransformer was not fitted with this method and standardize=True: fit again."
+            )
+        with np.errstate(all="ignore"):
+            return revised(self._curve, lambdas, offset, low)

@@ -1,0 +1,79 @@
+"""`Power` maps: the plain curve, the standardised one, and that one with other lambdas."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpuscale.maps import Power, unit_anchor
+from gpuscale.stats.power.sides import SIGNS, Sides, log_of, rates, rise
+from gpuscale.summaries import two_sum
+from gpuscale.typing import Floats
+
+_HUGE = 1e300
+_NEGLIGIBLE_GAIN = 1e-24
+"""On a side that levels off, a smaller gain adds nothing, and would rule out float32."""
+_MILD_BIAS = 2.0
+_MILD_EXPONENT = 16.0
+"""Beyond these, float32 loses digits in adding the bias or in taking the exponential."""
+
+
+def plain(
+    lambdas: Floats, sides: int, offset: Floats, offset_low: Floats, largest_log: Floats | float = 0
+) -> Power:
+    """The textbook curve. `largest_log` is how large |log(a + offset)| is expected to get."""
+    rate = rates(lambdas, sides)
+    anchor, anchor_low = (np.tile(part, (sides, 1)) for part in unit_anchor(offset, offset_low))
+    gain, steep = SIGNS[:sides] * np.ones_like(rate), abs(rate) * largest_log > _MILD_EXPONENT
+    return Power(
+        offset, anchor, rate, gain, 0 * gain, offset_low, anchor_low, steep=bool(steep.any())
+    )
+
+
+def standardized(sides: Sides, rate: Floats, anchor: Floats, gain: Floats, bias: Floats) -> Power:
+    """Completes z = gain * g + bias, which holds about `anchor` on the sides that have values."""
+    logs = log_of(anchor, sides.offset, sides.offset_low)
+
+    def first_present(values: Floats) -> Floats:
+        return np.where(sides.present[0], values[0], values[-1])
+
+    at_zero = first_present(bias + gain * rise(rate, -logs)).clip(-_HUGE, _HUGE)
+    slope_at_zero = first_present(np.exp(np.log(abs(gain)) - rate * logs))
+    gain = np.where(sides.present, gain, sides.signs * slope_at_zero)
+    bias = np.where(sides.present, bias, at_zero)
+
+    # Anchor a side where z is zero; if that is on the other side, one deviation from x = 0.
+    exponent = rate * sides.logs_between(anchor, sides.farthest)
+    poor = sides.present & ((abs(bias) > _MILD_BIAS) | (exponent > _MILD_EXPONENT))
+    if poor.any():
+        level = sides.straddles * sides.signs * np.maximum(sides.signs * at_zero + 1, 0)
+        grown = (level - bias) / gain
+        logs = np.where(rate == 0, grown, np.log1p(rate * grown) / rate)
+        better = sides.value_at(sides.logs_between(sides.nearest, anchor) + logs)
+        better = np.where(poor & (abs(logs) < np.inf), better, anchor)
+        logs, anchor = sides.logs_between(anchor, better), better
+        gain, bias = gain * np.exp(rate * logs), bias + gain * rise(rate, logs)
+
+    least = np.where(~sides.present & (rate <= -1), _NEGLIGIBLE_GAIN, 1 / _HUGE)
+    gain = sides.signs * np.clip(abs(gain), least, _HUGE * 1e8)
+    return Power(sides.offset, anchor, rate, gain, bias, sides.offset_low, at_zero=at_zero)
+
+
+def revised(curve: Power, lambdas: Floats, offset: Floats, offset_low: Floats) -> Power:
+    """Other lambdas and offsets, with the fitted mean and deviation, as in scikit-learn."""
+    rate = rates(lambdas, curve.sides)
+    if np.array_equal(rate, curve.rate) and np.array_equal(offset, curve.offset):
+        return curve
+    logs = log_of(curve.anchor, curve.offset, curve.offset_low)
+    gain = curve.gain * np.exp((rate - curve.rate) * logs)
+    shift = gain * rise(-rate, logs) - curve.gain * rise(-curve.rate, logs)
+    anchor, anchor_low = two_sum(curve.anchor, curve.offset - offset)
+    return replace(
+        curve,
+        offset=offset,
+        offset_low=offset_low,
+        anchor=anchor,
+        anchor_low=anchor_low + curve.anchor_low + (curve.offset_low - offset_low),
+        rate=rate,
+        gain=gain,
+        bias=curve.bias + np.where(rate == curve.rate, 0.0, shift),
+    )

@@ -1,0 +1,113 @@
+"""What one pass says about the likelihood near a lambda.
+
+The log-likelihood per row is lambda * mean(sign * L) - log(variance) / 2 and a constant. The
+variance is the Laplace transform of a positive measure, so its logarithm is convex, and the
+derivatives of that are the measure's cumulants. Series here are in d, a step in lambda times
+the column's width; in those units the measure lies within an interval of length 2.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+
+from gpuscale.stats.power.sides import Sides, rates
+from gpuscale.summaries import POWER_TERMS, PowerSums
+from gpuscale.typing import Floats
+
+_ORDERS = np.arange(POWER_TERMS)[:, None, None]
+_FACTORIALS = np.maximum(_ORDERS, 1).cumprod(axis=0)
+
+
+def _product(a: Floats, b: Floats) -> Floats:
+    total = a[0] * b
+    for k in range(1, POWER_TERMS):
+        total[k:] += a[k] * b[:-k]
+    return np.asarray(total)
+
+
+def _exponential(value: Floats, slope: Floats) -> Floats:
+    return np.asarray(np.exp(value) * slope**_ORDERS / _FACTORIALS)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The series of the curve's mean and variance, in a unit and from an origin that suit them.
+
+    A column on one side is measured from its anchor, as sign * g. One on both is measured from
+    zero, in units of exp(log_unit). An anchor that has left zero is so far below the largest
+    value that what lies between them is lost in rounding.
+    """
+
+    mean: Floats
+    variance: Floats
+    mean_log: Floats
+    log_unit: Floats
+
+    @classmethod
+    def of(cls, sums: PowerSums, sides: Sides, lambdas: Floats, positions: Floats) -> "Likelihood":
+        signs, count = sides.signs, sums.count.sum(axis=0)
+        # The negative side's rate falls as lambda rises.
+        turn = signs**_ORDERS
+        values, squares, logs = sums.values * (turn * signs), sums.squares * turn, sums.logs
+        log_unit = np.zeros_like(count)
+        moved = np.where(sides.straddles, positions, 0.0)
+        if moved.any():
+            exponent = rates(lambdas, 2) * moved
+            log_unit = exponent.max(axis=0)
+            exponent, slope = exponent - log_unit, signs * moved / sides.width
+            values = _product(_exponential(exponent, slope), values)
+            squares = _product(_exponential(2 * exponent, 2 * slope), squares)
+            logs = logs + sums.count * moved / sides.width
+        mean = values.sum(axis=1) / count
+        variance = squares.sum(axis=1) / count - _product(mean, mean)
+        return cls(mean, variance, (signs * logs).sum(axis=0) / count, log_unit)
+
+    @cached_property
+    def cumulants(self) -> tuple[Floats, Floats, Floats, Floats]:
+        a1, a2, a3, a4 = self.variance[1:] / self.variance[0]
+        second = 2 * a2 - a1 * a1
+        third = 6 * a3 - 2 * a1 * (second + a2)
+        fourth = 24 * a4 - 3 * a1 * (third + 2 * a3) - 6 * a2 * second
+        return a1, second, third, fourth
+
+    @cached_property
+    def excess(self) -> Floats:
+        """Positive above the maximum, and negative below it."""
+        return self.cumulants[0] - 2 * self.mean_log
+
+    @cached_property
+    def cancellation(self) -> Floats:
+        """The factor by which the variance magnifies the rounding of the sums."""
+        ratio = 1 + self.mean[0] ** 2 / self.variance[0]
+        return np.where(self.variance[0] > 0, ratio, np.inf)
+
+    def step(self) -> Floats:
+        """Householder's fourth-order step, which also follows the 1 / lambda of the far tails."""
+        _, second, third, fourth = self.cumulants
+        newton = -self.excess / second
+        bend, twist = newton * third / (2 * second), newton * newton * fourth / (6 * second)
+        above, below = 1 + bend, 1 + 2 * bend + twist
+        # Where the approximation has no root, the maximum is farther than Newton's step.
+        cautious = np.where(bend < 0, 3.0, 1.0)
+        return newton * np.where((above > 0) & (4 * below > above), above / below, cautious)
+
+    def step_error(self, d: Floats) -> Floats:
+        """How far from the maximum a step may land: the fifth moment is within twice the fourth."""
+        _, second, _, fourth = self.cumulants
+        return (abs(fourth) / second + 3 * second) * np.square(d * d) * np.exp(abs(d)) / 12
+
+    def moments_error(self, d: Floats) -> Floats:
+        """The error of `moments`, as a share of the deviation."""
+        last = abs(self.variance[-1] / self.variance[0]) + abs(self.mean[-1]) / self.moments(0)[1]
+        return last * np.square(d * d) * abs(d) * np.exp(abs(d)) * 2 / POWER_TERMS
+
+    def rounding_error(self, rounding: float) -> Floats:
+        """How far the maximum moves if terms that are off by `rounding` do not average out."""
+        first, second, _, _ = self.cumulants
+        return rounding * self.cancellation * (abs(first) + np.sqrt(second)) / second
+
+    def moments(self, d: Floats | float) -> tuple[Floats, Floats]:
+        """The mean and standard deviation after a step."""
+        return polyval(d, self.mean, tensor=False), np.sqrt(polyval(d, self.variance, tensor=False))

@@ -1,0 +1,158 @@
+"""The maximum-likelihood lambda of every column, and the curve's mean and deviation at it.
+
+The search converges on a sample, then takes the same steps on all rows. A pass gives Taylor
+series, so the last step needs no pass of its own, and ordinary data takes one or two.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from gpuscale.errors import BadColumnError
+from gpuscale.maps import Power
+from gpuscale.sources.base import Source, power_sums_of
+from gpuscale.stats.power.curves import standardized
+from gpuscale.stats.power.likelihood import Likelihood
+from gpuscale.stats.power.limits import RECOVERED, WELL_SEPARATED, Limits
+from gpuscale.stats.power.sides import Sides, rates
+from gpuscale.summaries import Extrema
+from gpuscale.typing import Floats
+
+SAMPLE_ROWS = 1 << 15
+FEW_VALUES = 1 << 17
+"""Up to here float32 arithmetic would save nothing."""
+
+_SAMPLE_PASSES = 8
+_MOST_PASSES = 100
+_SAMPLE_ERROR = 3e-3
+"""In deviations of the likelihood of one row: less than sampling itself leaves."""
+_FLOAT32_ROUNDING = 6e-8
+_FLOAT32_TINY = 1e-25
+"""A GPU flushes float32 differences well below this to zero."""
+
+
+class Search:
+    """Arithmetic here may overflow or meet NaN by design: run it with NumPy's warnings off.
+
+    Columns that are constant, or whose lambdas are `given`, keep the lambda they start with.
+    """
+
+    def __init__(
+        self,
+        sides: Sides,
+        extrema: Extrema,
+        constant: np.ndarray,
+        given: Floats | None,
+        standardize: bool,
+    ) -> None:
+        self.sides, self.standardize = sides, standardize
+        self.limits = Limits.of(sides, None if standardize else extrema.dtype)
+        # Half of the tolerance for lambda, and a tenth of that for the output.
+        wide = extrema.dtype == np.float64
+        self.lambda_tolerance, self.moments_tolerance = (5e-8, 1e-9) if wide else (5e-6, 1e-6)
+        self.precise = bool(
+            wide
+            or extrema.rows * len(constant) <= FEW_VALUES
+            or min(sides.width.min(), sides.base(sides.nearest).min()) < _FLOAT32_TINY
+        )
+        self.varied = ~constant & (sides.reach.sum(axis=0) > 0)
+        self.free = self.varied & (given is None)
+        self.pinned = np.zeros_like(self.free)
+        # The logarithm is the best-conditioned start; a column of both signs has no such lambda.
+        logarithm = np.where(sides.straddles, 1.0, np.where(sides.present[0], 0.0, 2.0))
+        self.lambdas = np.where(self.free, logarithm, 1.0 if given is None else given)
+        self.middle = sides.reach / 2
+        self.floor, self.ceiling = np.full((2, len(constant)), [[-np.inf], [np.inf]])
+
+    def run(self, source: Source, sample: Source) -> Floats:
+        if sample is not source:
+            self._solve_roughly(sample)
+        self._solve(source)
+        if self.pinned.any():
+            merging, self.free = self.lambdas, np.zeros_like(self.free)
+            self.lambdas = self.limits.pull(merging, RECOVERED, self.pinned)
+            if self.standardize and (self.lambdas != merging).any():
+                self._solve(source)
+        return self.lambdas
+
+    def curve(self) -> Power:
+        """The standardised curve at the lambdas found. A constant column gets a scale of 1."""
+        sides, rate = self.sides, rates(self.lambdas, len(self.sides))
+        mean, std = np.multiply(self.likelihood.moments(self.step), sides.width)
+        flat = np.exp(-(rate * sides.nearest_log).sum(axis=0)).clip(1e-300, 1e300)
+        std = np.where(self.varied, std, flat)
+        moved = np.where(sides.straddles, self.positions, 0.0)
+        gain = sides.signs * np.exp(rate * moved - self.likelihood.log_unit) / std
+        return standardized(sides, rate, sides.value_at(self.positions), gain, -mean / std)
+
+    def _solve_roughly(self, sample: Source) -> None:
+        self._open_bracket()
+        for passes in range(1, _SAMPLE_PASSES + 1):
+            trusted = self._advance(sample)
+            error = self.likelihood.step_error(self.step) * np.sqrt(self.likelihood.cumulants[1])
+            # What a second anchor does not mend, the sample lacks: a rare value or sign.
+            if np.where(trusted, error <= _SAMPLE_ERROR, ~self.varied | (passes > 1)).all():
+                break
+        self.precise |= bool((trusted & ~self._suits_float32()).any())
+
+    def _solve(self, source: Source) -> None:
+        self._open_bracket()
+        for _ in range(_MOST_PASSES):
+            trusted = self._advance(source)
+            if not self.precise and (self.varied & ~(trusted & self._suits_float32())).any():
+                self.precise = True
+                self._open_bracket()
+                continue
+            near = self.likelihood.step_error(self.step) <= self._lambda_room()
+            near &= self.likelihood.moments_error(self.step) <= self.moments_tolerance
+            if ((trusted & near) | ~self.varied).all():
+                return
+        raise BadColumnError(
+            int((self.varied & ~(trusted & near)).argmax()),
+            "values whose power transform float64 cannot standardise",
+            "Give a lambda nearer to 1 in `lambdas`.",
+        )
+
+    def _open_bracket(self) -> None:
+        self.below, self.above = np.full((2, len(self.free)), [[-np.inf], [np.inf]])
+
+    def _advance(self, source: Source) -> np.ndarray:
+        """One pass and one step. Returns the columns whose sums made sense."""
+        sides, start = self.sides, self.lambdas
+        self.positions = sides.anchor_positions(start, self.middle)
+        probe = sides.probe(start, self.positions, self.precise)
+        sums = source.reduce(partial(power_sums_of, probe))
+        found = self.likelihood = Likelihood.of(sums, sides, start, self.positions)
+        # The geometric mean anchors the next pass.
+        middle = self.positions + sums.logs / sums.count * sides.width
+        self.middle = np.where(np.isfinite(middle), middle, self.middle)
+
+        trusted = found.cancellation <= (1e12 if self.precise else 1e4)
+        trusted &= np.isfinite(found.cumulants[3]) & ((found.cumulants[1] > 0) | ~self.free)
+        moving = trusted & self.free
+        self.below = np.where(moving & (found.excess < 0), start, self.below)
+        self.above = np.where(moving & (found.excess > 0), start, self.above)
+        target = start + found.step() / sides.width
+        inside = (self.below <= target) & (target <= self.above)
+        target = np.where(moving, np.where(inside, target, (self.below + self.above) / 2), start)
+        self.lambdas = self._within_limits(target, moving)
+        self.pinned = np.where(moving, self.lambdas != target, self.pinned)
+        self.step = (self.lambdas - start) * sides.width
+        return np.asarray(trusted & self.varied)
+
+    def _within_limits(self, target: Floats, moving: np.ndarray) -> Floats:
+        """A limit takes a search of its own, so one that has been met is remembered."""
+        clipped = target.clip(self.floor, self.ceiling)
+        pulled = self.limits.pull(clipped, WELL_SEPARATED, moving)
+        self.floor = np.where(pulled > clipped, pulled, self.floor)
+        self.ceiling = np.where(pulled < clipped, pulled, self.ceiling)
+        return pulled
+
+    def _lambda_room(self) -> Floats:
+        return self.lambda_tolerance * np.maximum(1, abs(self.lambdas)) * self.sides.width
+
+    def _suits_float32(self) -> np.ndarray:
+        searching = self.free & ~self.pinned
+        sharp = self.likelihood.rounding_error(_FLOAT32_ROUNDING) <= self._lambda_room()
+        steady = _FLOAT32_ROUNDING * self.likelihood.cancellation <= self.moments_tolerance
+        return np.asarray(steady & (sharp | ~searching))

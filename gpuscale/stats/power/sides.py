@@ -1,0 +1,120 @@
+"""Where each column's values lie, in logarithms. Arrays are (sides, features) or (features,).
+
+With a = |x| (x itself for Box-Cox) and L = log(a + offset), each side's curve is
+sign * rise(rate, L). A position is L measured from the side's `nearest` value, which keeps the
+digits of a column as narrow as timestamps.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpuscale.backends.cpu.ops import NumpyOps
+from gpuscale.formulas import log_ratio
+from gpuscale.maps import unit_anchor
+from gpuscale.summaries import Extrema, PowerProbe
+from gpuscale.typing import Floats
+
+SIGNS = np.array([[1.0], [-1.0]])
+
+_HEADROOM = 100.0
+"""The most that rate * u reaches: its exponential can be squared, and it dwarfs a constant."""
+_LARGEST_LOG = 700.0
+_SMALLEST_WIDTH = 1e-300
+
+
+def rates(lambdas: Floats, sides: int) -> Floats:
+    return np.array([lambdas, 2 - lambdas][:sides])
+
+
+def rise(rate: Floats, logs: Floats) -> Floats:
+    """expm1(rate * logs) / rate, which is `logs` at a rate of zero."""
+    exponent = rate * logs
+    return np.where(abs(exponent) < 1e-20, logs, np.expm1(exponent) / rate)
+
+
+def log_of(a: Floats, offset: Floats, offset_low: Floats | float) -> Floats:
+    """L, accurate where a + offset is near 1."""
+    one, one_low = unit_anchor(offset, offset_low)
+    return np.asarray(log_ratio(NumpyOps(), (a + offset) + offset_low, (a - one) - one_low))
+
+
+@dataclass(frozen=True)
+class Sides:
+    offset: Floats
+    offset_low: Floats
+    nearest: Floats
+    """The smallest a; zero in a column of both signs, and on a side without values."""
+    farthest: Floats
+    present: np.ndarray
+
+    @classmethod
+    def of(cls, extrema: Extrema, sides: int, offset: Floats, offset_low: Floats) -> "Sides":
+        """An empty column stands where a + offset is 1."""
+        one = unit_anchor(offset, offset_low)[0]
+        low, high = (
+            np.where(np.isnan(end), one, end) for end in (extrema.minimum, extrema.maximum)
+        )
+        if sides == 1:
+            return cls(offset, offset_low, low[None], high[None], np.ones((1, len(low)), bool))
+        nearest, farthest = np.maximum([[low, -high], [high, -low]], 0.0)
+        return cls(offset, offset_low, nearest, farthest, np.array([high >= 0, low < 0]))
+
+    def __len__(self) -> int:
+        return len(self.nearest)
+
+    @property
+    def signs(self) -> Floats:
+        return SIGNS[: len(self)]
+
+    @cached_property
+    def straddles(self) -> np.ndarray:
+        """Whether a column has values on both sides."""
+        return np.asarray(self.present.sum(axis=0) == 2)
+
+    @cached_property
+    def nearest_log(self) -> Floats:
+        return log_of(self.nearest, self.offset, self.offset_low)
+
+    @cached_property
+    def reach(self) -> Floats:
+        """The position of the farthest value."""
+        return self.logs_between(self.nearest, self.farthest)
+
+    @cached_property
+    def width(self) -> Floats:
+        """The column's extent in logarithms. The search measures lambda in units of 1 / width."""
+        total = self.reach.sum(axis=0)
+        return np.where(total > 0, np.maximum(total, _SMALLEST_WIDTH), 1.0)
+
+    def base(self, a: Floats) -> Floats:
+        return (a + self.offset) + self.offset_low
+
+    def logs_between(self, start: Floats, end: Floats) -> Floats:
+        return np.asarray(log_ratio(NumpyOps(), self.base(end), end - start, self.base(start)))
+
+    def value_at(self, position: Floats) -> Floats:
+        # expm1(position) in two factors, since it can overflow where the value does not.
+        half = np.expm1(position / 2)
+        return np.clip(
+            self.nearest + self.base(self.nearest) * half * (half + 2), self.nearest, self.farthest
+        )
+
+    def anchor_positions(self, lambdas: Floats, middle: Floats) -> Floats:
+        """The positions nearest to `middle` from which nothing overflows.
+
+        Two sides are compared through zero, so they are anchored there unless they must move.
+        """
+        rate = rates(lambdas, len(self))
+        room = np.minimum(_HEADROOM / abs(rate), _LARGEST_LOG)
+        lowest = self.reach - np.where(rate > 0, room, _LARGEST_LOG)
+        highest = np.where(rate < 0, room, _LARGEST_LOG)
+        through_zero = np.where(rate * self.reach > _HEADROOM, lowest, 0.0)
+        return np.where(self.straddles, through_zero, np.clip(middle, lowest, highest))
+
+    def probe(self, lambdas: Floats, positions: Floats, precise: bool) -> PowerProbe:
+        stretch = np.tile(1 / self.width, (len(self), 1))
+        rate = np.where(self.present, rates(lambdas, len(self)) * self.width, 0.0)
+        anchor = self.value_at(positions)
+        return PowerProbe(self.offset, self.offset_low, anchor, stretch, rate, precise)
