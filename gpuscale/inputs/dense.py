@@ -21,7 +21,7 @@ def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT64 if dtype.kind in "biu" else dtype
 
 
-def _feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
+def feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
     if ndim == 0:
         raise reshape_error("scalar")
     if ndim == 1:
@@ -48,7 +48,7 @@ class Dense(Data):
         super().__init__(original, reading)
         self.array = array
         shape = array.shape
-        self.axis = _feature_axis(len(shape), reading.channel_axis, reading.estimator)
+        self.axis = feature_axis(len(shape), reading.channel_axis, reading.estimator)
         self.is_vector = len(shape) == 1
         self.n_features = 1 if self.is_vector else shape[self.axis]
         require_samples(shape, self.n_features, reading.estimator)

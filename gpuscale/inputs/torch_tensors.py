@@ -33,8 +33,10 @@ def _view(tensor: torch.Tensor) -> Array:
 
 
 class TorchTensor(Dense):
-    def __init__(self, original: torch.Tensor, reading: Reading) -> None:
-        self.float_dtype = float_dtype(original.dtype)
+    def __init__(
+        self, original: torch.Tensor, reading: Reading, result: torch.dtype | None = None
+    ) -> None:
+        self.float_dtype = result or float_dtype(original.dtype)
         super().__init__(original, reading, _view(original.detach().resolve_neg()))
 
     @property
@@ -44,7 +46,7 @@ class TorchTensor(Dense):
     @property
     def writable(self) -> bool:
         tensor = self.original
-        return not (tensor.requires_grad or tensor.is_neg() or 0 in tensor.stride())
+        return not (tensor.requires_grad or tensor.is_neg()) and super().writable
 
     def scope(self) -> AbstractContextManager[Any]:
         return _on_torch_stream(self.original) if self.original.is_cuda else super().scope()

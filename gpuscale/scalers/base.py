@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn import get_config
@@ -33,6 +33,9 @@ from gpuscale.scalers.features import check_features, column_names, in_container
 from gpuscale.sources.base import Source
 from gpuscale.sources.ranks import Ranks, TorchRanks
 from gpuscale.typing import Floats
+
+if TYPE_CHECKING:
+    from gpuscale.nn import ScalerLayer
 
 DENSE_ONLY = SparseRule(
     refusal=(
@@ -190,6 +193,32 @@ class Transformer(  # type: ignore[call-arg]
         if type(self).__module__.startswith("gpuscale."):
             X = self._open_for_fit(X)
         return self.fit(X, y, **fit_params).transform(X)
+
+    def to_torch(self, invert: bool = False) -> "ScalerLayer":
+        """The scaler as a frozen `torch.nn.Module`, with a copy of its statistics.
+
+        An unfitted scaler gives a layer that waits for `load_state_dict`.
+
+        Parameters
+        ----------
+        invert : bool, default=False
+            Whether the layer undoes the scaling, as for a model's predicted target.
+
+        Returns
+        -------
+        gpuscale.nn.ScalerLayer
+
+        Examples
+        --------
+        >>> import torch
+        >>> from gpuscale import MinMaxScaler
+        >>> layer = MinMaxScaler().fit(torch.tensor([[2.0], [6.0]])).to_torch()
+        >>> layer(torch.tensor([[3.0]]))
+        tensor([[0.2500]])
+        """
+        from gpuscale.nn import ScalerLayer
+
+        return ScalerLayer(self, invert)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the output's columns: with `columns`, those passed through as well."""

@@ -1,0 +1,97 @@
+"""Calls that record nothing: the quickest way to map tensors of one shape, layout and dtype."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gpuscale.backends.dispatch import cuda_problem
+from gpuscale.backends.torch.bridge import NUMPY_DTYPES, current_stream
+from gpuscale.inputs.base import Reading
+from gpuscale.inputs.torch_tensors import TorchTensor
+from gpuscale.maps import FLOAT32, Map
+from gpuscale.nn.direct import direct_form
+
+Plan: TypeAlias = Callable[[Tensor], Tensor]
+
+_streams: dict[tuple[int, int], Any] = {}
+"""CuPy's wrappers of torch's streams, by GPU and handle."""
+
+
+def is_unobserved(x: Tensor) -> bool:
+    """Whether no gradient, `torch.func` transform or tracer needs to see the operators."""
+    return (
+        type(x) is Tensor
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._get_tracing_state()
+        and not (torch._C._len_torch_dispatch_stack() and _is_making_fx_graph())
+    )
+
+
+def _is_making_fx_graph() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
+
+
+def make_plan(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Plan | None:
+    """None where only torch's own operators can serve."""
+    if not x.numel() or not (x.is_cpu or (x.is_cuda and not cuda_problem(x.get_device()))):
+        return None
+    reading = Reading("ScalerLayer", x.device.type, axis)
+
+    def by_backend(x: Tensor) -> Tensor:
+        data = TorchTensor(x, reading, result)
+        with data.scope():
+            out: Tensor = data.apply(map, copy=True, check=False)[0]
+        return out
+
+    if x.is_cpu:
+        return _direct_plan(map, x, axis, result, by_backend)
+    data = TorchTensor(x, reading, result)
+    if not x.permute(data.order).is_contiguous():
+        return by_backend
+    return _fused_plan(map, x, data.block_shape, result, by_backend)
+
+
+def _direct_plan(map: Map, x: Tensor, axis: int, result: torch.dtype, otherwise: Plan) -> Plan:
+    precision = map.precision(NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result])
+    working = torch.float32 if precision == FLOAT32 else torch.float64
+    key = ("torch", precision, axis, x.ndim)
+    if key not in map.cache:
+        map.cache[key] = direct_form(map, precision, axis, x.ndim)
+    direct, widen, narrow = map.cache[key], x.dtype != working, result != working
+
+    def run(x: Tensor) -> Tensor:
+        z: Tensor | None = direct(x.to(working) if widen else x)
+        return otherwise(x) if z is None else z.to(result) if narrow else z
+
+    return otherwise if direct is None else run
+
+
+def _fused_plan(
+    map: Map, x: Tensor, shape: tuple[int, int, int], result: torch.dtype, otherwise: Plan
+) -> Plan:
+    """One launch from raw pointers. Every step counts here, so torch's private calls are used."""
+    from gpuscale.backends.cuda.mapping import prepare
+
+    gpu = x.get_device()
+    with torch.cuda.device(gpu):
+        launch = prepare(map, shape, NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu)
+    current_gpu, raw_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def run(x: Tensor) -> Tensor:
+        pointer = x.data_ptr()
+        if pointer % 16 or current_gpu() != gpu or x.is_neg():
+            return otherwise(x)
+        key = gpu, raw_stream(gpu)
+        stream = _streams.get(key) or _streams.setdefault(key, current_stream(gpu))
+        out = torch.empty_like(x, dtype=result)
+        launch(pointer, out.data_ptr(), stream)
+        return out
+
+    return run
