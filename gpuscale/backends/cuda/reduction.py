@@ -1,0 +1,84 @@
+"""Launches the column statistics of kernels/reduce.cuh and brings their results to the host."""
+
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from gpuscale.backends.cuda import tuning
+from gpuscale.backends.cuda.kernels import Kernel, kernel
+from gpuscale.backends.cuda.layout import Geometry, Layout, ceil_div, element_strides, grid_layout
+from gpuscale.typing import Array, Floats
+
+
+class Statistic(NamedTuple):
+    file: str
+    partial: str
+    doubles: int
+    """The size of a partial result."""
+    lanes: int
+    """How many accumulators a thread has registers for."""
+    values: int = 32
+    """The most values in a batch, each of which is a copy of the accumulator's code."""
+
+
+def reduce_columns(
+    statistic: Statistic, accumulator: str, block: Array, table: np.ndarray | None = None
+) -> Floats:
+    """One read of the block. Returns the merged partials as (doubles, features)."""
+    geometry = Geometry.of_block(block)
+    pack = min(tuning.PACK_BYTES // block.itemsize, statistic.lanes)
+    if not geometry.takes_packs or block.data.ptr % (pack * block.itemsize):
+        pack = 1
+    batch = min(tuning.REDUCE_BYTES // block.itemsize, statistic.values) // pack
+    summarise = kernel(
+        block.device.id, statistic.file, "summarise", accumulator, block.dtype, pack, batch
+    )
+    return _run(statistic, summarise, block, pack, batch, table)
+
+
+def reduce_weighted(
+    statistic: Statistic, block: Array, weights: Array, table: np.ndarray | None
+) -> Floats:
+    outer, _, inner = element_strides(weights)
+    strides = (inner, outer) if Geometry.of_block(block).swapped else (outer, inner)
+    summarise = kernel(block.device.id, statistic.file, "weighted_moments", block.dtype)
+    return _run(statistic, summarise, block, 1, 4, table, weights, *strides)
+
+
+def _run(
+    statistic: Statistic,
+    summarise: Kernel,
+    block: Array,
+    pack: int,
+    batch: int,
+    table: np.ndarray | None,
+    *more: Any,
+) -> Floats:
+    geometry = Geometry.of_block(block)
+    affordable = tuning.PARTIAL_BYTES // (8 * statistic.doubles)
+    threads = min(
+        summarise.resident_blocks(tuning.THREADS) * tuning.THREADS,
+        affordable // (pack if geometry.interleaved else 1),
+    )
+    team = min(max(affordable // geometry.features, 1), 32)
+    layout = grid_layout(geometry, pack, batch, threads, team)
+    partials = cupy.empty((layout.across * layout.along, geometry.features, statistic.doubles))
+    parameters = None if table is None else cupy.asarray(table)
+    summarise.spread(
+        layout.threads, tuning.THREADS, block, layout.packed(), parameters, partials, *more
+    )
+    return np.ascontiguousarray(_fold(statistic, partials, layout).get()[0].T)
+
+
+def _fold(statistic: Statistic, partials: Array, layout: Layout) -> Array:
+    fold = kernel(partials.device.id, statistic.file, "fold", statistic.partial)
+    features, inner = layout.geometry.features, layout.column_divisor
+    while len(partials) > 1:
+        shares = ceil_div(len(partials), tuning.FOLD_WIDTH)
+        merged = cupy.empty((shares, features, statistic.doubles))
+        fold.spread(
+            shares * features, 128, partials, len(partials), features, inner, shares, merged
+        )
+        partials, inner = merged, 1
+    return partials

@@ -1,0 +1,66 @@
+"""Extrema, moments and power sums of a block on the current device."""
+
+import numpy as np
+
+from gpuscale.backends.cuda.kernels import template
+from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
+from gpuscale.maps import FLOAT32, FLOAT64, fits_float32, split
+from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums, two_sum
+from gpuscale.typing import Array, Floats
+
+EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=8)
+MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4)
+
+_SMALLEST_SAFE_VARIANCE = 1e-280
+
+
+def _holder(block: Array) -> np.dtype[np.floating]:
+    return FLOAT32 if fits_float32(block.dtype) else FLOAT64
+
+
+def extrema(block: Array) -> Extrema:
+    count, minimum, maximum = reduce_columns(EXTREMA, template("Extrema", _holder(block)), block)
+    rows = block.size // block.shape[1]
+    # Adding zero turns -0.0 into 0.0: which of the two a minimum finds is a matter of order.
+    return Extrema(rows, count < rows, minimum + 0.0, maximum + 0.0).require_finite()
+
+
+def moments(block: Array, weights: Array | None) -> Moments:
+    def sums(prescale: Floats | None) -> Floats:
+        if weights is not None:
+            return reduce_weighted(MOMENTS, block, weights, prescale)
+        return reduce_columns(MOMENTS, template("Moments", _holder(block)), block, prescale)
+
+    prescale: Floats | float = 1.0
+    count, mean, mean_low, squares = sums(None)
+    lost = (squares > 0) & (squares < _SMALLEST_SAFE_VARIANCE * np.maximum(count, 1))
+    if lost.any() or not (np.isfinite(squares).all() and np.isfinite(mean).all()):
+        # Infinity, which `extrema` refuses, or squares out of range: bring the values near 1.
+        bounds = extrema(block)
+        _, exponent = np.frexp(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
+        if not fits_float32(block.dtype):
+            prescale = np.ldexp(1.0, -exponent.clip(-1000, 1000))
+            count, mean, mean_low, squares = sums(prescale)
+
+    present = np.where(count > 0, count, np.nan)
+    mean, mean_low = two_sum(mean, mean_low + 0 * present)
+    std = np.sqrt(squares / present)
+    return Moments(count, mean / prescale, mean_low / prescale, std / prescale)
+
+
+def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
+    sides, features = probe.rate.shape
+    real = FLOAT64 if probe.precise else _holder(block)
+    base = (probe.anchor + probe.offset) + probe.offset_low
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows = np.stack([*split(probe.anchor, 0.0, real), base, probe.stretch, probe.rate], axis=1)
+        offset = split(probe.offset, probe.offset_low, real)
+        table = np.array([*offset, *rows.reshape(-1, features)], real)
+
+    per_side = 2 + 2 * POWER_TERMS
+    partial = template("PowerPartial", sides)
+    values = 8 if real == FLOAT32 else 2
+    statistic = Statistic("power_sums.cu", partial, sides * per_side, lanes=1, values=values)
+    sums = reduce_columns(statistic, template("PowerSums", real, sides), block, table)
+    sums = sums.reshape(sides, per_side, features).swapaxes(0, 1)
+    return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])

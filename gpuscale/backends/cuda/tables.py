@@ -1,0 +1,41 @@
+"""A map as the kernels know it: the name of its formula, and its tables on a device."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpuscale.backends.cuda.kernels import template
+from gpuscale.maps import FLOAT64, Affine, Log, Map, Power, Quantile
+from gpuscale.typing import Array
+
+
+def formula(map: Map, source: np.dtype[Any], result: np.dtype[Any], offset: str = "int") -> str:
+    real = map.precision(source, result)
+    if isinstance(map, Quantile):
+        return template("Ranks", real, map.inverse, map.normal, offset)
+    if isinstance(map, Power):
+        return template("Power", real, map.inverse, map.sides)
+    return template(type(map).__name__, real, map.inverse)
+
+
+def on_device(
+    map: Map, source: np.dtype[Any], result: np.dtype[Any], device: int
+) -> tuple[Array, Array | None]:
+    """The table to compute with, and the float64 one for values that float32 cannot do."""
+    real = map.precision(source, result)
+    if isinstance(map, Quantile):
+        return _uploaded(map, device, real, source), None
+    return _uploaded(map, device, real), _uploaded(map, device, FLOAT64)
+
+
+def _uploaded(map: Map, device: int, *dtypes: np.dtype[Any]) -> Array:
+    key = ("cuda table", device, *dtypes)
+    if key not in map.cache:
+        assert isinstance(map, Affine | Log | Power | Quantile)
+        table = map.table(*dtypes)
+        if isinstance(map, Affine):
+            table = np.concatenate([table.ravel(), map.output_range(*dtypes)])
+        # Blocking, because the next call may be on another stream.
+        map.cache[key] = cupy.asarray(table, blocking=True)
+    return map.cache[key]

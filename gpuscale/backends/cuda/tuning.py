@@ -1,0 +1,51 @@
+"""Launch sizes and thresholds, chosen on an H100 80GB HBM3. None of them affects correctness."""
+
+# Walks over columns (kernels/walk.cuh).
+THREADS = 256
+PACK_BYTES = 16
+PLANAR_LENGTH = 2048
+"""From this inner size on, threads go along one column rather than across the row."""
+FLAT_ROW = 1 << 18
+"""So they do if features * inner is above this, which would leave too many partial results."""
+
+# Reductions.
+REDUCE_BYTES = 64
+"""Bytes that a thread loads before it uses any."""
+PARTIAL_BYTES = 32 << 20
+FOLD_WIDTH = 16
+
+# Maps.
+MAP_BYTES = 64
+MAP_BATCHES = 8
+"""Batches a thread should get, to pay for loading its parameters."""
+
+# Tables in shared memory: the quantile map and selection.
+TILE_COLUMNS = 32
+TILE_BATCH = 8
+TILE_THREADS = (512, 1024)
+"""The first of these that keeps the most threads resident is used."""
+
+# Selection.
+SORTED_ROWS = 1024
+"""Columns no longer than this, or than twice the levels, are sorted whole."""
+SMALLEST_SAMPLE = 1024
+LARGEST_SAMPLE = 4096
+SAMPLE_PER_INTERVAL = 16
+FEWEST_BINS = 512
+MOST_BINS = 8192
+BINS_PER_LEVEL = 8
+ROWS_PER_BIN = 1 << 16
+"""Taller columns get more bins, while they fit."""
+FULLEST_BIN = 1 << 20
+"""A fuller bin is not gathered in the first round: only its extremes are."""
+KEYS_PER_LANE = 256
+"""A bin with more keys than this for each of its lanes goes to a whole block."""
+WORK_BYTES = 48 << 20
+"""Work space that selection may take on top of its share of X."""
+
+# Row norms.
+ROW_VALUES = 16
+"""Values that a thread holds; twice as many if that lets a row be read once."""
+TALL_BYTES = 128
+"""Contiguous bytes of each column that a block takes in column-major data, if the row fits."""
+NARROWEST_TALL_BYTES = 32

@@ -1,0 +1,126 @@
+// The affine, log and power maps of one value. gpuscale/maps.py defines them and their tables.
+//
+// A formula is built from its column of the table and then called on values. In float32 it may
+// set any flag, which only means "ask Wide": the same formula in float64 has the last word.
+#pragma once
+#include "logs.cuh"
+
+// The table is followed by span, bias, lowest and highest.
+template <class Value, bool INVERSE> struct Affine {
+  using Real = Value;
+  using Wide = Affine<double, INVERSE>;
+  Real shrink, center, center_low, bias, lowest, highest;
+  Divisor<Real> scale, span;
+
+  __device__ void start(Column<Real> column) {
+    shrink = is_float<Real> ? 1 : column[0];
+    center = column[1];
+    center_low = column[2];
+    scale = Divisor<Real>(column[3]);
+    const Real* range = column.table + 4 * column.features;
+    span = Divisor<Real>(range[0]);
+    bias = range[1];
+    lowest = range[2];
+    highest = range[3];
+  }
+
+  __device__ Real operator()(Real x, int& flags) const {
+    Real z;
+    if (INVERSE) z = (fma(span.divide(x - bias), scale.value, center_low) + center) * (1 / shrink);
+    else z = scale.divide((x * shrink - center) - center_low) * span.value + bias;
+    if (!is_finite(z) && x == x) flags |= NEEDS_FLOAT64;
+    return INVERSE ? z : z < lowest ? lowest : z > highest ? highest : z;
+  }
+};
+
+// Float32 rounds an exponent of this size to about a third of the tolerance.
+constexpr float LARGEST_EXPONENT = 12;
+
+template <class Value, bool INVERSE> struct Log {
+  using Real = Value;
+  using Wide = Log<double, INVERSE>;
+  LogAxis<Real> axis;
+  Divisor<Real> gain;
+
+  __device__ void start(Column<Real> column) {
+    axis = {column[0], column[1], column[2], column[3], Divisor<Real>(1)};
+    gain = Divisor<Real>(column[4]);
+  }
+
+  __device__ Real operator()(Real x, int& flags) const {
+    if (INVERSE) {
+      const Real u = gain.divide(x);
+      if (!(fabs(u) <= LARGEST_EXPONENT) && x == x) flags |= NEEDS_FLOAT64;
+      return axis.from_log(u);
+    }
+    if (axis.shifted(x) <= 0) flags |= BAD_INPUT;
+    return gain.value * axis.to_log(x);
+  }
+};
+
+template <class Value, bool INVERSE, int SIDES> struct Power {
+  using Real = Value;
+  using Wide = Power<double, INVERSE, SIDES>;
+  LogAxis<Real> axes[SIDES];
+  Real at_zero, rates[SIDES], gains[SIDES], biases[SIDES];
+
+  __device__ void start(Column<Real> column) {
+    at_zero = column[2];
+#pragma unroll
+    for (int side = 0; side < SIDES; side++) {
+      const int row = 3 + 6 * side;
+      axes[side] = {SIDES == 2 ? 1 : column[0], SIDES == 2 ? 0 : column[1], column[row], column[row + 1], Divisor<Real>(column[row + 2])};
+      rates[side] = column[row + 3];
+      gains[side] = INVERSE ? 1 / column[row + 4] : column[row + 4];
+      biases[side] = column[row + 5];
+    }
+  }
+
+  __device__ Real operator()(Real x, int& flags) const {
+    const bool negative = SIDES == 2 && x < (INVERSE ? at_zero : 0);
+    const LogAxis<Real> axis = either_axis(negative, axes[0], axes[SIDES - 1]);
+    const Real rate = negative ? rates[SIDES - 1] : rates[0];
+    const Real gain = negative ? gains[SIDES - 1] : gains[0];
+    const Real bias = negative ? biases[SIDES - 1] : biases[0];
+
+    if (INVERSE) {
+      const Real w = (x - bias) * gain, v = rate * w;
+      if (1 + v <= 0) flags |= NO_PREIMAGE;
+      const Real u = fabs(v) < Real(1e-17) ? w : quick_divide(log_ratio(1 + v, v, Divisor<Real>(1)), rate);
+      // Near the curve's asymptote the roundings of w are magnified.
+      const bool steady = fabs(w) + fabs(bias * gain) <= 16 * (1 + v) && fabs(u) <= LARGEST_EXPONENT;
+      if (!steady && x == x) flags |= NEEDS_FLOAT64;
+      const Real a = axis.from_log(u);
+      return negative ? -a : a;
+    }
+
+    if (SIDES == 1 && axis.shifted(x) <= 0) flags |= BAD_INPUT;
+    const Real u = axis.to_log(SIDES == 2 ? fabs(x) : x), v = rate * u;
+    const Real term = gain * (u * exprel(v)), z = term + bias;
+    // The exponent magnifies the term's roundings, and so does a bias that cancels it.
+    const bool steady = fabs(term) * fmax(v, Real(1)) < LARGEST_EXPONENT * fmax(fabs(z), Real(1));
+    if (!steady && x == x) flags |= NEEDS_FLOAT64;
+    return z;
+  }
+};
+
+template <class Formula> __device__ inline typename Formula::Real checked(const Formula& formula, typename Formula::Real x, int& flags) {
+  if (is_infinite(x)) flags |= BAD_INPUT;
+  return formula(x, flags);
+}
+
+// One value from start to finish: in the formula's own precision, or else in float64.
+template <class Formula, class Out, class In>
+__device__ inline Out map_value(In x, const typename Formula::Real* table, const double* wide_table, i64 features, i64 column, int& flags) {
+  using Real = typename Formula::Real;
+  if constexpr (is_float<Real>) {
+    Formula formula;
+    formula.start({table, features, column});
+    int doubts = 0;
+    const Real z = checked(formula, convert<Real>(x), doubts);
+    if (!doubts) return convert<Out>(z);
+  }
+  typename Formula::Wide formula;
+  formula.start({wide_table, features, column});
+  return convert<Out>(checked(formula, convert<double>(x), flags));
+}

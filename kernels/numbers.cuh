@@ -1,0 +1,120 @@
+// Number types and conversions.
+//
+// CuPy always compiles with -ftz=true, which reads a float32 subnormal as zero. The few operations
+// that must see one are written in PTX, where the flag does not reach.
+#pragma once
+
+using i64 = long long;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+template <class Real> constexpr bool is_float = same_type<Real, float>;
+template <class T>
+constexpr bool is_half = sizeof(T) == 2 && !same_type<T, short> && !same_type<T, unsigned short>;
+
+template <bool FIRST, class A, class B> struct Choice { using type = A; };
+template <class A, class B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
+
+// The narrower of float and double that holds every T.
+template <class T> using Holder = Either<sizeof(T) <= 2 || is_float<T>, float, double>;
+template <class Real> using Bits = Either<is_float<Real>, u32, u64>;
+
+__device__ inline u32 bits_of(float x) { return __float_as_uint(x); }
+__device__ inline u64 bits_of(double x) { return __double_as_longlong(x); }
+__device__ inline float from_bits(u32 bits) { return __uint_as_float(bits); }
+__device__ inline double from_bits(u64 bits) { return __longlong_as_double(bits); }
+
+template <class Real> __device__ inline Real not_a_number() { return from_bits(~Bits<Real>(0) >> 1); }
+template <class Real> __device__ inline Real infinity() { return __uint_as_float(0x7f800000u); }
+template <class Real> __device__ inline bool is_infinite(Real x) { return fabs(x) == infinity<Real>(); }
+template <class Real> __device__ inline bool is_finite(Real x) { return fabs(x) < infinity<Real>(); }
+
+namespace exact {
+
+template <class Real> __device__ inline Real lesser(Real a, Real b) { return fmin(a, b); }
+template <class Real> __device__ inline Real greater(Real a, Real b) { return fmax(a, b); }
+template <class Real> __device__ inline Real product(Real a, Real b) { return a * b; }
+template <class Real> __device__ inline bool at_most(Real a, Real b) { return a <= b; }
+template <class To, class From> __device__ inline To cast(From x) { return To(x); }
+
+#ifdef __CUDA_ARCH__
+#define EXACT_BINARY(name, instruction)                         \
+  template <> __device__ inline float name(float a, float b) {  \
+    float result;                                               \
+    asm(instruction " %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
+    return result;                                              \
+  }
+EXACT_BINARY(lesser, "min.f32")
+EXACT_BINARY(greater, "max.f32")
+EXACT_BINARY(product, "mul.rn.f32")
+
+template <> __device__ inline bool at_most(float a, float b) {
+  int result;
+  asm("{ .reg .pred p; setp.le.f32 p, %1, %2; selp.s32 %0, 1, 0, p; }" : "=r"(result) : "f"(a), "f"(b));
+  return result != 0;
+}
+template <> __device__ inline double cast<double, float>(float x) {
+  double result;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(x));
+  return result;
+}
+template <> __device__ inline float cast<float, double>(double x) {
+  float result;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(x));
+  return result;
+}
+#endif
+
+}  // namespace exact
+
+template <class To, class From> __device__ inline To convert(From x) {
+  if constexpr (is_half<From>) return exact::cast<To>(float(x));
+  else if constexpr (is_half<To>) return To(exact::cast<float>(x));
+  else return exact::cast<To>(x);
+}
+
+// V values moved by one instruction.
+template <class T, int V> struct alignas(sizeof(T) * V) Pack { T lane[V]; };
+
+template <int V, class T> __device__ inline Pack<T, V> load_pack(const T* from) {
+  return *reinterpret_cast<const Pack<T, V>*>(from);
+}
+template <int V, class T> __device__ inline void store_pack(T* to, const Pack<T, V>& pack) {
+  *reinterpret_cast<Pack<T, V>*>(to) = pack;
+}
+
+// Division by a number that is used often. In float32 a corrected reciprocal stands in for it:
+// three instructions, and x / x is still exactly 1. A quotient that overflows gives NaN.
+template <class Real> struct Divisor {
+  Real value, reciprocal;
+  Divisor() = default;
+  __device__ explicit Divisor(Real by) : value(by), reciprocal(1 / by) {}
+  __device__ Real divide(Real x) const {
+    if constexpr (is_float<Real>) {
+      Real estimate = x * reciprocal;
+      return fmaf(fmaf(-estimate, value, x), reciprocal, estimate);
+    } else {
+      return x / value;
+    }
+  }
+};
+
+// One column of a (rows, features) table.
+template <class Real> struct Column {
+  const Real* table;
+  i64 features, column;
+  __device__ Real operator[](int row) const { return table[row * features + column]; }
+};
+
+// What a map met. The first two are `Flags` in gpuscale/backends/base.py.
+enum Flag { BAD_INPUT = 1, NO_PREIMAGE = 2, NEEDS_FLOAT64 = 4 };
+
+// `report` is two words of pinned host memory, or null. One word a flag spares an atomic.
+__device__ inline void raise_flags(int* report, int flags) {
+  if (!report) return;
+  if (flags & BAD_INPUT) report[0] = BAD_INPUT;
+  if (flags & NO_PREIMAGE) report[1] = NO_PREIMAGE;
+}

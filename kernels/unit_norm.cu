@@ -1,0 +1,126 @@
+// Divides each row by its norm; `out` may be `x`.
+//
+// A team of threads shares a row, and a thread holds ITEMS packs of each of ROWS rows in
+// registers. A row that fits in its team's registers is read once. A longer one is taken in
+// chunks, and all but the last are read again, newest first, while the cache may still have them.
+//
+// Packs run along the features (WIDTH > 1) or, in column-major data, along the rows (TALL).
+#include "team.cuh"
+
+enum Norm { L1, L2, MAX };
+
+// Row r starts at r / inner * outer_stride + r % inner * inner_stride.
+struct RowStrides { i64 outer_stride, feature_stride, inner_stride; };
+struct RowLayout {
+  i64 rows, features, inner;
+  RowStrides in, out;
+  i64 team, spacing;
+
+  __device__ i64 start(const RowStrides& strides, i64 row) const {
+    if (inner == 1) return row * strides.outer_stride;
+    if (inner == rows) return row * strides.inner_stride;
+    return row / inner * strides.outer_stride + row % inner * strides.inner_stride;
+  }
+};
+
+// A sum of |x| or of squares, kept relative to the largest |x| so that it stays in range.
+template <class Real, Norm NORM> struct ScaledSum {
+  static constexpr int MANTISSA = is_float<Real> ? 23 : 52, TOP_EXPONENT = is_float<Real> ? 254 : 2046;
+  Bits<Real> largest = 0;  // as bits, |x| orders like an integer, with infinity and NaN on top
+  Real sum = 0;
+
+  __device__ static Bits<Real> magnitude(Real x) { return bits_of(x) & ~Bits<Real>(0) >> 1; }
+  __device__ static int exponent(Bits<Real> bits) { return min(int(bits >> MANTISSA), TOP_EXPONENT - 1); }
+  __device__ static Real power_of_two(int biased) { return from_bits(Bits<Real>(max(biased, 0)) << MANTISSA); }
+
+  __device__ Real scaled(Real x) const { return exact::product(x, power_of_two(TOP_EXPONENT - exponent(largest))); }
+
+  __device__ void raise_to(Bits<Real> larger) {
+    const Real ratio = power_of_two(TOP_EXPONENT / 2 + exponent(largest) - exponent(larger));
+    sum *= NORM == L2 ? ratio * ratio : ratio;
+    largest = larger;
+  }
+
+  template <int N> __device__ void add(const Real (&values)[N]) {
+    Bits<Real> larger = largest;
+#pragma unroll
+    for (Real x : values) larger = Most()(larger, magnitude(x));
+    raise_to(larger);
+    Real part = 0;
+#pragma unroll
+    for (Real x : values) part = NORM == L2 ? fma(scaled(x), scaled(x), part) : part + fabs(scaled(x));
+    sum += part;
+  }
+
+  // The norm of the team's scaled values: 1 for a row of zeros, NaN for one that is not finite.
+  __device__ Real norm(const Team& team) {
+    raise_to(team.reduce(largest, Most()));
+    if (NORM != MAX) sum = team.reduce(sum, Sum());
+    if (!is_finite(from_bits(largest))) return not_a_number<Real>();
+    return largest == 0 ? 1 : NORM == MAX ? scaled(from_bits(largest)) : NORM == L2 ? sqrt(sum) : sum;
+  }
+};
+
+template <class In, class Out, class Real, Norm NORM, int ROWS, int ITEMS, int WIDTH, bool TALL, int THREADS>
+__global__ void __launch_bounds__(THREADS) unit_rows(const In* x, Out* out, int* report, RowLayout layout) {
+  const Team team{u32(layout.team), u32(layout.spacing)};
+  const u32 teams = THREADS / team.size, own = team.spacing == 1 ? threadIdx.x / team.size : threadIdx.x % teams;
+  const i64 first_row = i64(blockIdx.x) * teams * ROWS + (TALL ? own * ROWS : own), row_step = TALL ? 1 : teams;
+  const int features = layout.features, item_step = team.size * WIDTH, chunk = ITEMS * item_step;
+  const int first_feature = team.member() * WIDTH;
+  Real values[ROWS][ITEMS * WIDTH];
+
+  // Calls visit(row, item, offset) on each pack of the chunk at `start` that lies in the block.
+  auto each_pack = [&](const RowStrides& strides, int start, auto visit) {
+#pragma unroll
+    for (int r = 0; r < (TALL ? 1 : ROWS); r++) {
+      const i64 row = first_row + r * row_step, origin = layout.start(strides, row);
+#pragma unroll
+      for (int item = 0; item < ITEMS; item++) {
+        const int feature = start + first_feature + item * item_step;
+        if (row < layout.rows && feature < features) visit(r, item, origin + (WIDTH > 1 ? feature : feature * strides.feature_stride));
+      }
+    }
+  };
+  constexpr int V = TALL ? ROWS : WIDTH;
+  auto held = [&](int r, int item, int lane) -> Real& { return TALL ? values[lane % ROWS][item] : values[r][item * WIDTH + lane]; };
+  auto load = [&](int start) {
+    Pack<In, V> packs[TALL ? 1 : ROWS][ITEMS] = {};
+    each_pack(layout.in, start, [&](int r, int item, i64 offset) { packs[r][item] = load_pack<V>(x + offset); });
+#pragma unroll
+    for (int r = 0; r < (TALL ? 1 : ROWS); r++)
+#pragma unroll
+      for (int item = 0; item < ITEMS; item++)
+#pragma unroll
+        for (int lane = 0; lane < V; lane++) held(r, item, lane) = convert<Real>(packs[r][item].lane[lane]);
+  };
+
+  ScaledSum<Real, NORM> sums[ROWS];
+  int start = 0;
+  for (;; start += chunk) {
+    load(start);
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) sums[r].add(values[r]);
+    if (start + chunk >= features) break;
+  }
+
+  Divisor<Real> norms[ROWS];
+#pragma unroll
+  for (int r = 0; r < ROWS; r++) {
+    norms[r] = Divisor<Real>(sums[r].norm(team));
+    if (norms[r].value != norms[r].value) raise_flags(report, BAD_INPUT);
+  }
+
+  for (;; load(start -= chunk)) {
+    each_pack(layout.out, start, [&](int r, int item, i64 offset) {
+      Pack<Out, V> pack;
+#pragma unroll
+      for (int lane = 0; lane < V; lane++) {
+        const int row = TALL ? lane : r;
+        pack.lane[lane] = convert<Out>(norms[row].divide(sums[row].scaled(held(r, item, lane))));
+      }
+      store_pack(out + offset, pack);
+    });
+    if (start == 0) break;
+  }
+}
