@@ -1,31 +1,32 @@
 """Column minima and maxima."""
 
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
-from gpuscale.backends.cpu.tiles import Strip, arrange, summarise, widened
+from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, float_for, summarise
 from gpuscale.summaries import Extrema
 
 
 def _strip_extrema(block: np.ndarray, strip: Strip) -> np.ndarray:
     """Rows that all merge by fmax: the negated minimum, the maximum, and whether there is NaN."""
-    lows, highs = [], []
-    missing: np.ndarray | bool = False
-    for tile in map(widened, strip.tiles(block)):
-        lows.append(strip.reduce(np.fmin, tile))
+    dtype = block.dtype if block.dtype.kind == "i" else float_for(block.dtype)
+    lows, highs, gaps = [], [], []
+    for tile in strip.tiles(block):
+        x = tile.astype(dtype, copy=False)
+        lows.append(strip.reduce(np.fmin, x))
         # Unlike fmax, maximum lets NaN through, which finds it at no cost.
-        high = strip.reduce(np.maximum, tile)
-        if (nan := np.isnan(high)).any():
-            missing, high = missing | nan, strip.reduce(np.fmax, tile)
-        highs.append(high)
-    low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
-    return strip.finish(np.fmax, np.array([-low, high, missing | np.isnan(high)]))
+        high = strip.reduce(np.maximum, x)
+        gaps.append(np.isnan(high))
+        highs.append(strip.reduce(np.fmax, x) if np.count_nonzero(gaps[-1]) else high)
+    lanes = np.array([reduce(np.fmin, lows), reduce(np.fmax, highs), reduce(np.fmax, gaps)], float)
+    lanes[0] *= -1
+    return strip.finish(np.fmax, lanes)
 
 
 def extrema(block: np.ndarray) -> Extrema:
     (block,) = arrange(block)
-    found = summarise(partial(_strip_extrema, block), block, np.fmax).astype(np.float64)
-    rows = block.shape[0] * block.shape[2]
+    low, high, gaps = summarise(partial(_strip_extrema, block), block, np.fmax, LARGE)
     # Adding to zero turns -0.0 into 0.0: fmin and fmax may return either.
-    return Extrema(rows, found[2] > 0, 0.0 - found[0], 0.0 + found[1]).require_finite()
+    found = Extrema(block.shape[0] * block.shape[2], gaps > 0, 0.0 - low, 0.0 + high)
+    return found.require_finite()

@@ -11,7 +11,7 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
 from gpuscale.backends.cpu.norms import apply_unit_norm
 from gpuscale.backends.cpu.ops import NumpyOps
-from gpuscale.backends.cpu.tiles import TILE, Strip, arrange, run_strips
+from gpuscale.backends.cpu.tiles import LARGE, SMALL, Cut, Strip, arrange, run_strips
 from gpuscale.maps import (
     FLOAT32,
     FLOAT64,
@@ -44,11 +44,12 @@ def _cached(map: Map, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
 
 def _affine_kernel(map: Affine, precision: np.dtype, strip: Strip) -> Kernel:
     def prepare() -> tuple[list[np.ndarray | None], dict[str, Any]]:
-        *optional, scale = map.table(precision)
-        rows = [
-            None if np.all(r == idle) else r for r, idle in zip(optional, (1, 0, 0), strict=True)
-        ]
+        shrink, center, low, scale = map.table(precision)
         span, bias, *clip = map.output_range(precision).tolist()
+        # Each step is a sweep of the tile: skip those that move no result by a rounding of 1.
+        low[abs(low) * abs(span) <= abs(scale) * np.finfo(precision).eps] = 0
+        steps = zip((shrink, center, low), (1, 0, 0), strict=True)
+        rows = [None if np.all(row == idle) else row for row, idle in steps]
         clipping = {"clip": clip} if map.clip and not map.inverse else {}
         return [*rows, scale], {"span": span, "bias": bias, **clipping}
 
@@ -112,30 +113,37 @@ def _kernel(map: Map, precision: np.dtype, block: np.ndarray, strip: Strip) -> K
 
 
 def _map_strip(
-    map: Map, precision: np.dtype, block: np.ndarray, out: np.ndarray, strip: Strip
-) -> int:
+    map: Map, precision: np.dtype, block: np.ndarray, out: np.ndarray, check: bool, strip: Strip
+) -> tuple[bool, bool]:
+    """Returns whether there was infinity, and whether there was a value outside the domain."""
     kernel, ops, infinite = _kernel(map, precision, block, strip), NumpyOps(), False
     for tile, place in zip(strip.tiles(block), strip.tiles(out), strict=True):
         x = tile.astype(precision, copy=False)
-        infinite |= np.count_nonzero(np.isinf(x)) > 0
+        if check and np.count_nonzero(np.isinf(x)):
+            infinite = True
         z = kernel(ops, x, place if place.dtype == precision else None)
         if z is not place:
             place[...] = z
-    refusal = Flags.NO_PREIMAGE if map.inverse else Flags.BAD_INPUT
-    return (Flags.BAD_INPUT.value if infinite else 0) | (refusal.value if ops.refused else 0)
+    return infinite, ops.refused
 
 
-def apply(map: Map, block: np.ndarray, out: np.ndarray) -> Flags:
+def _cut(map: Map) -> Cut:
+    if isinstance(map, Quantile) and not map.inverse:
+        return Cut(features=max(1, RANKER_QUANTILES // max(len(map.quantiles), 512)))
+    return LARGE if isinstance(map, Affine) else SMALL
+
+
+def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
     block, out = arrange(block, out)
     if isinstance(map, UnitNorm):
-        return apply_unit_norm(map, block, out)
-    precision, widest = map.precision(block.dtype, out.dtype), TILE
-    if isinstance(map, Quantile):
-        if map.inverse:
-            precision = FLOAT64
-        else:
-            widest = max(1, RANKER_QUANTILES // max(len(map.quantiles), 512))
-    flags = 0
-    for found in run_strips(partial(_map_strip, map, precision, block, out), block, widest):
-        flags |= found
-    return Flags(flags)
+        return Flags.NONE if apply_unit_norm(map, block, out) or not check else Flags.BAD_INPUT
+    inverts_ranks = isinstance(map, Quantile) and map.inverse
+    precision = FLOAT64 if inverts_ranks else map.precision(block.dtype, out.dtype)
+    work = partial(_map_strip, map, precision, block, out, check)
+    flags = Flags.NONE
+    for infinite, refused in set(run_strips(work, block, _cut(map))):
+        if infinite:
+            flags |= Flags.BAD_INPUT
+        if refused and check:
+            flags |= Flags.NO_PREIMAGE if map.inverse else Flags.BAD_INPUT
+    return flags

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.ops import keep_where
-from gpuscale.backends.cpu.tiles import Strip, arrange, summarise
+from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, summarise
 from gpuscale.summaries import Moments, two_sum
 from gpuscale.typing import Floats
 
@@ -61,14 +61,12 @@ def _strip_sums(
             total = strip.reduce(np.add, weighted)
             has_nan = bool(np.isnan(total).any())
         if has_nan:
-            present = tile == tile
+            present = d == d
             keep_where(present, d)
             weighted = d if weight is None else d * weight
             total = strip.reduce(np.add, weighted)
             count += (
-                strip.reduce(np.add, present.view(np.uint8), np.uint32)
-                if weight is None
-                else strip.reduce(np.add, present * weight)
+                strip.count(present) if weight is None else strip.reduce(np.add, present * weight)
             )
         else:
             count += d.size // total.size if weight is None else strip.reduce(np.add, weight)
@@ -102,7 +100,7 @@ def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
     with np.errstate(all="ignore"):
         for _ in range(MOST_PASSES):
             work = partial(_strip_sums, block, weights, shrink, shift)
-            count, linear, square = summarise(work, block)
+            count, linear, square = summarise(work, block, np.add, LARGE)
             step, mean_square = linear / count, square / count
             variance = mean_square - step * step
             mean, low = two_sum(shift, step)

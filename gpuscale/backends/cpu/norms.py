@@ -1,15 +1,13 @@
 """`maps.UnitNorm`: each task sums some whole rows, tile by tile, and then divides them."""
 
 from functools import partial
-from itertools import product
 
 import numpy as np
 
 from gpuscale import formulas
-from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import LANES, TILE, spans
+from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, row_spans, spans
 from gpuscale.maps import UnitNorm
 
 SHORT_ROW = 32
@@ -60,7 +58,7 @@ def _normalise(
     finite = True
     # Dividing by 1 first copies these rows, which an in-place call then still has.
     np.divide(x, norms[:, None], out=z)
-    for some in spans(len(outer), max(1, TILE // x.shape[1])):
+    for some in spans(len(outer), max(1, LARGE_TILE // x.shape[1])):
         hard = x[outer[some], :, inner[some]]
         if hard.any():
             finite &= bool(np.isfinite(hard).all())
@@ -69,11 +67,11 @@ def _normalise(
     return finite
 
 
-def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> Flags:
-    """The blocks must be arranged."""
+def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
+    """Returns whether the block, which must be arranged, is finite."""
     outer, features, inner = block.shape
-    length = min(inner, max(LANES // 4, TILE // features))
-    width = min(features, TILE // length)
-    rows = product(spans(outer, max(1, TILE // (features * length))), spans(inner, length))
+    length = min(inner, max(LANES // 4, LARGE_TILE // features))
+    width = min(features, LARGE_TILE // length)
+    rows = row_spans(outer, inner, max(length, LARGE_TILE // features))
     work = partial(_normalise, map.norm, map.precision(block.dtype, out.dtype), block, out, width)
-    return Flags.NONE if all(run(work, list(rows))) else Flags.BAD_INPUT
+    return all(run(work, rows))

@@ -1,27 +1,26 @@
-"""Exact column quantiles."""
+"""Exact column quantiles: by a sieve where that is faster or memory demands it, else by sorting."""
 
 import numpy as np
 
-from gpuscale.backends.cpu.extrema import extrema
-from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import TILE, spans, widened
-from gpuscale.summaries import Levels, interpolate
+from gpuscale.backends.cpu.sieve import bracket_levels, sieve_quantiles
+from gpuscale.backends.cpu.sorting import ranked_dtype, sort_quantiles
+from gpuscale.backends.cpu.tiles import arrange
+from gpuscale.summaries import Levels
 from gpuscale.typing import Floats
+
+SIEVE_ROWS = 1 << 16
+"""Shorter columns are sorted."""
+SIEVE_SHARE = 0.3
+"""So are columns of which the brackets would hold more than this."""
+SPARE_BYTES = 40 << 20
+"""Copies of the data may take this much, and a fifth of the data's size."""
 
 
 def quantiles(block: np.ndarray, levels: Levels, center: Floats | None) -> Floats:
-    extrema(block)
-    rows = block.shape[0] * block.shape[2]
-
-    def work(features: slice) -> Floats:
-        columns = widened(block[:, features].transpose(1, 0, 2).copy()).reshape(-1, rows)
-        if center is not None:
-            columns = np.abs(columns - center[features, None])
-        columns.sort()
-        count = rows - np.isnan(columns).sum(axis=1)
-        rank, fraction = levels.ranks(count)
-        each = np.arange(len(columns))
-        lower, upper = columns[each, rank], columns[each, rank + (fraction > 0)]
-        return interpolate(lower.astype(np.float64), upper.astype(np.float64), fraction)
-
-    return np.hstack(run(work, spans(block.shape[1], max(1, TILE // rows))))
+    (block,) = arrange(block)
+    rows, budget = block.shape[0] * block.shape[2], SPARE_BYTES + block.nbytes // 5
+    too_long = rows * ranked_dtype(block, center).itemsize > budget
+    sieve = too_long or (
+        rows >= SIEVE_ROWS and bracket_levels(levels, rows, 1)[1].sum() <= SIEVE_SHARE
+    )
+    return (sieve_quantiles if sieve else sort_quantiles)(block, levels, center, budget)

@@ -38,8 +38,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """The function's result for each item, in order, with floating-point warnings off."""
+def run(function: Callable[[T], R], items: Sequence[T], alone: bool = False) -> list[R]:
+    """The function's result for each item, in order, with floating-point warnings off.
+
+    The caller's thread takes part, so calls may nest. `alone` leaves all the work to it.
+    """
+    if alone or len(items) == 1:
+        with np.errstate(all="ignore"):
+            return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
     waiting = deque(enumerate(items))
 
@@ -52,7 +58,7 @@ def run(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             finally:
                 waiting.clear()  # After an error or Ctrl-C, the other threads stop too.
 
-    threads = min(thread_count(), len(items)) if len(items) > 1 else 1
+    threads = min(thread_count(), len(items))
     helpers: list[Future[None]] = []
     # Once the main thread has ended the pool takes no work, and this thread does it all.
     with suppress(RuntimeError):

@@ -7,20 +7,41 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuscale.backends.cpu.threads import run
+from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
+from gpuscale.typing import Counts
 
+R = TypeVar("R")
+
+# Sizes in values, measured on an AMD EPYC with 512 kB of L2 cache a core.
 TILE = 1 << 16
-"""Values in a tile."""
+"""For long formulas, whose temporaries should stay in cache."""
+LARGE_TILE = 1 << 18
+"""For a few cheap steps, between which threads would otherwise queue for the GIL."""
 LANES = 1 << 12
-"""Values that NumPy's inner loop should cover: short rows are folded together up to this."""
-STRIP_TILES = 16
-"""The most tiles in a strip, which also bounds how long a running sum gets."""
+"""What NumPy's inner loop should cover: short rows are folded together up to this."""
 LONG_RUN = 256
 """From this many adjacent values of one feature, NumPy's loop runs well along them."""
+STRIP_TILES = 16
+"""The most tiles in a strip, which also bounds how long a running sum gets."""
+
+# Freeing one large block tells glibc to keep smaller ones for reuse. Until then it hands each
+# tile's temporaries back to the system, and the page faults cost more than the arithmetic.
+np.empty(24 << 20, np.uint8)
+
+
+class Cut(NamedTuple):
+    """The most values, and the most features, in a tile."""
+
+    values: int = TILE
+    features: int = LARGE_TILE
+
+
+SMALL, LARGE = Cut(), Cut(LARGE_TILE)
 
 
 def arrange(block: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
@@ -37,13 +58,25 @@ def arrange(block: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     return [each.T for each in blocks] if by_column == (outer > 1) else blocks
 
 
-def spans(stop: int, most: int, start: int = 0) -> list[slice]:
+def float_for(dtype: np.dtype) -> np.dtype:
+    """The narrowest dtype that holds these values and that NumPy is fast on."""
+    return FLOAT32 if fits_float32(dtype) else FLOAT64
+
+
+def take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
+    outer, inner = np.divmod(rows, block.shape[2])
+    return block[outer, :, inner][..., None]
+
+
+def spans(stop: int, most: int) -> list[slice]:
     """The fewest slices of at most that length to cover a range, all of about one length."""
-    count = -(-(stop - start) // most)
-    return [
-        slice(start + (stop - start) * i // count, start + (stop - start) * (i + 1) // count)
-        for i in range(count)
-    ]
+    count = -(-stop // max(most, 1))
+    return [slice(stop * i // count, stop * (i + 1) // count) for i in range(count)]
+
+
+def row_spans(outer: int, inner: int, most: int) -> list[tuple[slice, slice]]:
+    """Outer and inner ranges of at most that many rows each."""
+    return list(product(spans(outer, most // inner), spans(inner, most)))
 
 
 @dataclass(frozen=True)
@@ -76,8 +109,15 @@ class Strip:
     def reduce(self, ufunc: np.ufunc, tile: np.ndarray, dtype: Any = None) -> np.ndarray:
         """The fast part of a reduction over rows. The lanes of a strip's tiles can be combined."""
         if self.inner:
-            return ufunc.reduce(tile, axis=0, dtype=dtype)
-        return ufunc.reduce(tile, axis=(0, 3), dtype=dtype)[..., None]
+            return ufunc.reduce(tile, axis=-4, dtype=dtype)
+        return ufunc.reduce(tile, axis=(-4, -1), dtype=dtype)[..., None]
+
+    def count(self, mask: np.ndarray) -> np.ndarray:
+        """`reduce` for counting, at the speed of bytes."""
+        if self.inner:
+            ones, narrow = mask.view(np.uint8), np.min_scalar_type(mask.shape[-4])
+            return self.reduce(np.add, ones, narrow).astype(np.uint32)
+        return self.reduce(np.add, np.bitwise_count(np.packbits(mask, axis=-1)), np.uint32)
 
     def finish(self, ufunc: np.ufunc, lanes: np.ndarray) -> np.ndarray:
         """Lanes, with any leading axes, reduced to one value for each feature."""
@@ -87,62 +127,59 @@ class Strip:
 
 
 @lru_cache(maxsize=64)
-def strips(shape: tuple[int, int, int], widest: int = TILE) -> tuple[Strip, ...]:
-    """Strips of at most `widest` features that cover an arranged block."""
+def strips(shape: tuple[int, int, int], cut: Cut = SMALL) -> tuple[Strip, ...]:
+    """Strips that cover an arranged block, the first rows of every feature first."""
     outer, features, inner = shape
     if inner >= LONG_RUN or (outer == 1 and inner > 1):
-        length, fold, lane = min(inner, TILE), 1, None
-        width = min(features, widest, TILE // length)
+        length, fold, lane = min(inner, cut.values), 1, None
+        width = min(features, cut.features, cut.values // length)
     else:
         length, lane = inner, inner
-        width = min(features, widest, max(LANES, TILE // outer) // inner)
+        width = min(features, cut.features, max(LANES, cut.values // outer) // inner)
         # Folding pays once the parameters laid out for it are used several times.
         fold = max(1, min(LANES // (width * inner), outer // 16)) if width == features else 1
-    groups = TILE // (fold * width * length)
     rows = [
-        (slice(part.start * fold, part.stop * fold), run)
-        for part, run in product(spans(outer // fold, groups), spans(inner, length))
+        (slice(groups.start * fold, groups.stop * fold), along)
+        for groups, along in row_spans(outer // fold, inner, cut.values // (fold * width))
     ]
     # Short strips where there are few tiles, so that several threads still have work.
-    per_strip = min(STRIP_TILES, max(2, outer * features * inner // (8 * TILE)))
-    cut = [
+    per_strip = min(STRIP_TILES, outer * features * inner // (8 * cut.values))
+    found = [
         Strip(columns, tuple(rows[tiles]), fold, lane)
         for tiles, columns in product(spans(len(rows), per_strip), spans(features, width))
     ]
     if outer % fold:
-        cut.append(
-            Strip(slice(0, features), ((slice(-(outer % fold), None), slice(None)),), 1, lane)
-        )
-    return tuple(cut)
+        left_over = (slice(outer - outer % fold, outer), slice(0, inner))
+        found.append(Strip(slice(0, features), (left_over,), 1, lane))
+    return tuple(found)
 
 
-def run_strips(work: Callable[[Strip], Any], block: np.ndarray, widest: int = TILE) -> list[Any]:
+def run_strips(work: Callable[[Strip], R], block: np.ndarray, cut: Cut = SMALL) -> list[R]:
     """Each strip's result. A block of one tile is not worth waking a thread for."""
-    cut = strips(block.shape, widest)
-    if block.size > TILE:
-        return run(work, cut)
-    return run(lambda all_strips: [work(strip) for strip in all_strips], [cut])[0]
+    return run(work, strips(block.shape, cut), alone=block.size <= cut.values)
 
 
-def summarise(
-    work: Callable[[Strip], np.ndarray], block: np.ndarray, merge: np.ufunc = np.add
+def merge_strips(
+    parts: list[np.ndarray], block: np.ndarray, cut: Cut, merge: np.ufunc = np.add
 ) -> np.ndarray:
-    """Merge the (..., features) results of all strips, in a fixed order."""
-    parts = run_strips(work, block)
+    """The (..., features) results of all strips as one array, merged in a fixed order."""
     if len(parts) == 1:
         return parts[0]
     total = np.empty((*parts[0].shape[:-1], block.shape[1]), parts[0].dtype)
     filled = 0
     with np.errstate(all="ignore"):
-        for strip, part in zip(strips(block.shape), parts, strict=True):
+        for strip, part in zip(strips(block.shape, cut), parts, strict=True):
             place = total[..., strip.features]
             place[...] = part if strip.features.start >= filled else merge(place, part)
             filled = max(filled, strip.features.stop)
     return total
 
 
-def widened(tile: np.ndarray) -> np.ndarray:
-    """A tile as floats that hold its values and that NumPy is fast on."""
-    return tile.astype(
-        np.float32 if tile.itemsize <= 2 or tile.dtype == np.float32 else np.float64, copy=False
-    )
+def summarise(
+    work: Callable[[Strip], np.ndarray],
+    block: np.ndarray,
+    merge: np.ufunc = np.add,
+    cut: Cut = SMALL,
+) -> np.ndarray:
+    """One pass, in which each strip gives an array of (..., its features)."""
+    return merge_strips(run_strips(work, block, cut), block, cut, merge)

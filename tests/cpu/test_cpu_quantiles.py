@@ -1,0 +1,128 @@
+"""Sorting and the sieve against NumPy's quantiles, and against each other to the bit."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from gpuscale.backends.cpu import selection, sieve
+from gpuscale.backends.cpu.sorting import sort_quantiles
+from gpuscale.backends.cpu.tiles import arrange
+from gpuscale.errors import BadColumnError
+from gpuscale.summaries import Levels
+from tests.cpu.blocks import (
+    CPU,
+    DTYPES,
+    KINDS,
+    LAYOUTS,
+    SHAPES,
+    assert_close,
+    column,
+    sample,
+    table_of,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+MEDIAN = Levels(np.array([1.0]), 2)
+QUARTILES = Levels(np.array([25.0, 50, 75]), 100)
+ENDS = Levels(np.array([0, 0.001, 50, 50, 50.5, 100]), 100)
+MANY = Levels(np.arange(200.0), 199)
+PLENTY = 1 << 30
+
+
+def by_sieve(block, levels, center=None, budget=PLENTY):
+    return sieve.sieve_quantiles(*arrange(block), levels, center, budget)
+
+
+def check_both_methods(block, levels, center=None):
+    X = table_of(block) if center is None else abs(table_of(block) - center)
+    level = levels.numerators / levels.denominator
+    want = [np.quantile(x[x == x], level) if (x == x).any() else level * np.nan for x in X.T]
+    found = sort_quantiles(block, levels, center, PLENTY)
+    assert_close(found, np.transpose(want), 1e-10)
+    assert by_sieve(block, levels, center).tobytes() == found.tobytes()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_shape_and_layout(shape, layout):
+    X = sample(shape)
+    found = CPU.quantiles(LAYOUTS[layout](X), QUARTILES)
+    assert_close(found, np.percentile(X.astype(float), [25, 50, 75], axis=0), 1e-15)
+
+
+@pytest.mark.parametrize("levels", [MEDIAN, QUARTILES, ENDS, MANY], ids=lambda x: len(x.numerators))
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_data(kind, layout, levels):
+    block = LAYOUTS[layout](sample((70_002, 4), kind=kind))
+    check_both_methods(block, levels)
+    check_both_methods(block, levels, np.array([0, 0.1, 1, 1e9]))
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (9, 3), (600, 256), (120, 4100)], ids=str)
+def test_short_and_wide_columns_with_nan(shape):
+    X = sample(shape, kind="missing")
+    X[:, 1] = np.nan
+    check_both_methods(X[..., None], QUARTILES)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype(dtype):
+    check_both_methods(sample((5000, 3), dtype)[..., None], QUARTILES)
+
+
+def test_gaps_and_distances_that_overflow():
+    block = column([-1.5e308, 1.5e308])
+    for method in (CPU.quantiles, by_sieve):
+        assert_close(method(block, QUARTILES), [-0.75e308, 0, 0.75e308], 1e-15)
+        assert method(block, ENDS, np.array([1.5e308]))[[0, -1], 0].tolist() == [0, np.inf]
+
+
+def test_a_sample_that_misleads_costs_passes_but_not_the_answer(monkeypatch):
+    X = sample((50_000, 3))
+    monkeypatch.setattr(
+        sieve,
+        "take_rows",
+        lambda block, rows: block[rows] + 0.5 if block.shape[2] == 1 else block[..., rows] + 0.5,
+    )
+    check_both_methods(X[..., None], QUARTILES)
+
+
+@pytest.mark.parametrize("method", [CPU.quantiles, by_sieve])
+@pytest.mark.parametrize("center", [None, np.zeros(3)])
+@pytest.mark.parametrize("bad", [np.inf, -np.inf])
+def test_infinity_names_its_column(method, center, bad):
+    X = sample((500, 3), kind="missing")
+    X[77, 1] = bad
+    with pytest.raises(BadColumnError, match="infinity in column 1"):
+        method(X[..., None], MEDIAN, center)
+
+
+@pytest.mark.parametrize(
+    ("rows", "levels", "sieved"),
+    [
+        (selection.SIEVE_ROWS - 1, QUARTILES, False),
+        (selection.SIEVE_ROWS, QUARTILES, True),
+        (selection.SIEVE_ROWS, MANY, False),
+    ],
+)
+def test_long_columns_with_few_levels_are_not_sorted(rows, levels, sieved, monkeypatch):
+    monkeypatch.setattr(selection, "sieve_quantiles", lambda *args: True)
+    monkeypatch.setattr(selection, "sort_quantiles", lambda *args: False)
+    assert CPU.quantiles(sample((rows, 1))[..., None], levels) is sieved
+
+
+@pytest.mark.parametrize("kind", ["smooth", "tied"])
+@pytest.mark.parametrize("levels", [QUARTILES, MANY], ids=["few", "many"])
+def test_a_column_larger_than_the_budget_is_never_copied(levels, kind, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(selection, "SPARE_BYTES", 0)
+    block = sample((4_000_000, 1), "f8", kind)[..., None]
+    tracemalloc.start()
+    found = CPU.quantiles(block, levels)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < block.nbytes / 2
+    np.testing.assert_array_equal(found, sort_quantiles(block, levels, None, PLENTY))
