@@ -19,7 +19,9 @@ class BadColumnError(ValueError):
 
 
 def infinity_in(column: int) -> BadColumnError:
-    return BadColumnError(column, "infinity", "Replace it with NaN or a finite value.")
+    # Callers of scikit-learn match on the first half.
+    problem = "infinity or a value too large for dtype: found infinity"
+    return BadColumnError(column, problem, "Replace it with NaN or a finite value.")
 
 
 def data_changed(how: str) -> ValueError:

@@ -109,8 +109,8 @@ def _require_positive(
             column,
             f"the value {extrema.minimum[column]:g}",
             f"{rule} can only be applied to strictly positive data, and the offset there is "
-            f"{offset[column]:g}. Fit with a larger offset or offset='auto', or use "
-            "PowerTransformer(method='yeo-johnson').",
+            f"{offset[column]:g}. Negative values in data, and zeros, need a larger offset, "
+            "offset='auto' or PowerTransformer(method='yeo-johnson').",
         )
 
 
