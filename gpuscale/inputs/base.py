@@ -105,8 +105,8 @@ def with_name(error: BadColumnError, data: Data) -> BadColumnError:
 def warn_of_no_preimage(flags: Flags) -> None:
     if flags and Flags.NO_PREIMAGE in flags:
         warnings.warn(
-            "Some values in the inverse-transformed data are NaN: they lie outside the "
-            "range that the transformation can produce.",
+            "Some values in columns of the inverse-transformed data are NaN: they lie outside "
+            "the range that the transformation can produce.",
             UserWarning,
             stacklevel=4,
         )

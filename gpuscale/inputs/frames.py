@@ -1,5 +1,6 @@
 """pandas, Polars and PyArrow frames and series, through narwhals. Columns stay columns."""
 
+import sys
 from typing import Any
 
 import narwhals as nw
@@ -148,6 +149,8 @@ def _is_all_sparse(frame: Any) -> bool:
 
 
 def read_frame(X: Any, reading: Reading) -> Data | None:
+    if isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ())):
+        X = sys.modules["pyarrow"].Table.from_batches([X])  # What Parquet readers give.
     wrapped = nw.from_native(X, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.Series):
         return _Column(X, reading, wrapped)

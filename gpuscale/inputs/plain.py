@@ -38,6 +38,7 @@ def apply_plain(map: Map, X: Any, n_features: int | None, device: str, check: bo
     ):
         return None
     out = kind(shape, dtype)
-    as_block = (*shape, 1)
-    flags = backend_for(home).apply(map, X.reshape(as_block), out.reshape(as_block), check)
+    # The CUDA backend takes a matrix as it is, because CuPy's views are slow to make.
+    blocks = (X[..., None], out[..., None]) if home is None else (X, out)
+    flags = backend_for(home).apply(map, *blocks, check)
     return None if flags else out

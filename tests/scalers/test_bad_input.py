@@ -25,7 +25,9 @@ def test_infinity_is_refused_and_nothing_is_lost(kind, value, device):
     for name in "fit", "partial_fit", "fit_transform", "transform", "inverse_transform":
         for params in ({}, {"copy": False})[: 1 + name.startswith(("transform", "inverse"))]:
             if hasattr(scaler, name):
-                with pytest.raises(ValueError, match="contains infinity in column 2"):
+                with pytest.raises(
+                    ValueError, match="contains infinity or a value too large.* column 2"
+                ):
                     getattr(scaler, name)(X, **params)
     assert pickle.dumps(scaler) == state
     np.testing.assert_array_equal(X, spoiled(value))

@@ -1,0 +1,355 @@
+"""Each scaler as one call. Further keywords, such as `device`, go to the class."""
+
+import math
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+from narwhals.dependencies import is_into_dataframe
+from sklearn.externals import array_api_compat as array_api
+from sklearn.utils._param_validation import Options, validate_parameter_constraints
+
+from gpuscale.inputs.base import reshape_error
+from gpuscale.inputs.readers import as_array
+from gpuscale.scalers.base import Transformer
+from gpuscale.scalers.log import LogTransformer
+from gpuscale.scalers.mad import MADScaler
+from gpuscale.scalers.maxabs import MaxAbsScaler
+from gpuscale.scalers.minmax import MinMaxScaler
+from gpuscale.scalers.normalizer import Normalizer
+from gpuscale.scalers.power import PowerTransformer
+from gpuscale.scalers.quantile import QuantileTransformer
+from gpuscale.scalers.robust import RobustScaler
+from gpuscale.scalers.standard import StandardScaler
+from gpuscale.typing import Floats
+
+
+def scale(
+    X: Any,
+    *,
+    axis: int = 0,
+    with_mean: bool = True,
+    with_std: bool = True,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Give each feature zero mean and unit variance.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    with_mean, with_std, copy, **params
+        As in `StandardScaler`.
+
+    Examples
+    --------
+    >>> from gpuscale import scale
+    >>> scale([10, 20, 30], ddof=1)
+    array([-1.,  0.,  1.])
+    """
+    scaler = StandardScaler(with_mean=with_mean, with_std=with_std, copy=copy, **params)
+    return _along(scaler, X, axis)
+
+
+def minmax_scale(
+    X: Any,
+    feature_range: tuple[float, float] = (0, 1),
+    *,
+    axis: int = 0,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Stretch each feature over a range.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    feature_range, copy, **params
+        As in `MinMaxScaler`.
+
+    Examples
+    --------
+    >>> from gpuscale import minmax_scale
+    >>> minmax_scale([10, 15, 30], (-1, 1))
+    array([-1. , -0.5,  1. ])
+    """
+    scaler = MinMaxScaler(feature_range=feature_range, copy=copy, **params)
+    return _along(scaler, X, axis)
+
+
+def maxabs_scale(X: Any, *, axis: int = 0, copy: bool = True, **params: Any) -> Any:
+    """Divide each feature by its largest magnitude.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    copy, **params
+        As in `MaxAbsScaler`.
+
+    Examples
+    --------
+    >>> from gpuscale import maxabs_scale
+    >>> maxabs_scale([-8, 0, 2])
+    array([-1.  ,  0.  ,  0.25])
+    """
+    scaler = MaxAbsScaler(copy=copy, **params)
+    return _along(scaler, X, axis)
+
+
+def robust_scale(
+    X: Any,
+    *,
+    axis: int = 0,
+    with_centering: bool = True,
+    with_scaling: bool = True,
+    quantile_range: tuple[float, float] = (25.0, 75.0),
+    unit_variance: bool = False,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Centre each feature on its median and divide by its interquartile range.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    with_centering, with_scaling, quantile_range, unit_variance, copy, **params
+        As in `RobustScaler`.
+
+    Examples
+    --------
+    >>> from gpuscale import robust_scale
+    >>> robust_scale([1, 2, 3, 4, 100])
+    array([-1. , -0.5,  0. ,  0.5, 48.5])
+    """
+    scaler = RobustScaler(
+        with_centering=with_centering,
+        with_scaling=with_scaling,
+        quantile_range=quantile_range,
+        unit_variance=unit_variance,
+        copy=copy,
+        **params,
+    )
+    return _along(scaler, X, axis)
+
+
+def mad_scale(
+    X: Any,
+    *,
+    axis: int = 0,
+    with_centering: bool = True,
+    with_scaling: bool = True,
+    unit_variance: bool = False,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Centre each feature on its median and divide by its median absolute deviation.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    with_centering, with_scaling, unit_variance, copy, **params
+        As in `MADScaler`.
+
+    Examples
+    --------
+    >>> from gpuscale import mad_scale
+    >>> mad_scale([1, 3, 5, 7, 105])
+    array([-2., -1.,  0.,  1., 50.])
+    """
+    scaler = MADScaler(
+        with_centering=with_centering,
+        with_scaling=with_scaling,
+        unit_variance=unit_variance,
+        copy=copy,
+        **params,
+    )
+    return _along(scaler, X, axis)
+
+
+def log_transform(
+    X: Any,
+    *,
+    axis: int = 0,
+    offset: Any = 1.0,
+    base: float = math.e,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Take the logarithm of each value plus an offset.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    offset, base, copy, **params
+        As in `LogTransformer`.
+
+    Examples
+    --------
+    >>> from gpuscale import log_transform
+    >>> log_transform([0, 9, 99], base=10).round(6)
+    array([0., 1., 2.])
+    """
+    scaler = LogTransformer(offset=offset, base=base, copy=copy, **params)
+    return _along(scaler, X, axis)
+
+
+def power_transform(
+    X: Any,
+    method: str = "yeo-johnson",
+    *,
+    axis: int = 0,
+    standardize: bool = True,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Make each feature more nearly normal with a Box-Cox or Yeo-Johnson transform.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    method, standardize, copy, **params
+        As in `PowerTransformer`.
+
+    Examples
+    --------
+    >>> from gpuscale import power_transform
+    >>> power_transform([1, 10, 100], "box-cox").round(2) + 0
+    array([-1.22,  0.  ,  1.22])
+    """
+    scaler = PowerTransformer(method=method, standardize=standardize, copy=copy, **params)
+    return _along(scaler, X, axis)
+
+
+def quantile_transform(
+    X: Any,
+    *,
+    axis: int = 0,
+    n_quantiles: int = 1000,
+    output_distribution: str = "uniform",
+    ignore_implicit_zeros: bool = False,
+    subsample: int | None = None,
+    random_state: int | np.random.RandomState | None = None,
+    copy: bool = True,
+    **params: Any,
+) -> Any:
+    """Replace each value by its rank in its feature, on a uniform or a normal scale.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix
+        The data: 1-D, or 2-D with a row for each sample.
+    axis : {0, 1}, default=0
+        0 scales each column, and 1 each row.
+    n_quantiles, output_distribution, ignore_implicit_zeros, subsample, random_state, copy, **params
+        As in `QuantileTransformer`.
+
+    Examples
+    --------
+    >>> from gpuscale import quantile_transform
+    >>> quantile_transform([1, 100, 10], n_quantiles=3)
+    array([0. , 1. , 0.5])
+    """
+    scaler = QuantileTransformer(
+        n_quantiles=n_quantiles,
+        output_distribution=output_distribution,
+        ignore_implicit_zeros=ignore_implicit_zeros,
+        subsample=subsample,
+        random_state=random_state,
+        copy=copy,
+        **params,
+    )
+    return _along(scaler, X, axis)
+
+
+def normalize(
+    X: Any,
+    norm: Literal["l1", "l2", "max"] = "l2",
+    *,
+    axis: int = 1,
+    copy: bool = True,
+    return_norm: bool = False,
+    **params: Any,
+) -> Any:
+    """Divide each row by its norm.
+
+    Parameters
+    ----------
+    X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
+        The data.
+    axis : {0, 1}, default=1
+        1 normalises each row, and 0 each column.
+    return_norm : bool, default=False
+        Return the divisors too, as `(result, norms)`. A row of zeros has the divisor 1.
+    norm, copy, **params
+        As in `Normalizer`.
+
+    Examples
+    --------
+    >>> from gpuscale import normalize
+    >>> normalize([[3, -4]], return_norm=True)
+    (array([[ 0.6, -0.8]]), array([5.]))
+    """
+    scaler = Normalizer(norm, copy=copy, **params)
+    rows = _oriented(scaler, X, axis, 1)
+    peaks = _row_peaks(rows, scaler) if return_norm else None
+    scaled = scaler.transform(rows)
+    result = scaled if axis == 1 else scaled.T
+    if peaks is None:
+        return result
+    # A row was divided by its norm, and so was its largest magnitude.
+    norms = peaks / _row_peaks(scaled, scaler)
+    if array_api.is_array_api_obj(scaled):
+        xp = array_api.array_namespace(scaled)
+        return result, xp.asarray(norms, dtype=scaled.dtype, device=array_api.device(scaled))
+    return result, norms
+
+
+def _row_peaks(X: Any, scaler: Normalizer) -> Floats:
+    """Each row's largest magnitude, or 1 for a row of zeros."""
+    peaks = MaxAbsScaler(device=scaler.device).fit(_transposed(scaler, X))
+    return peaks.scale_
+
+
+def _along(scaler: Transformer, X: Any, axis: int) -> Any:
+    result = scaler.fit_transform(_oriented(scaler, X, axis, 0))
+    return result if axis == 0 else result.T
+
+
+def _oriented(scaler: Transformer, X: Any, axis: int, usual: int) -> Any:
+    """X as the class takes it: transposed, if `axis` is not the `usual` one."""
+    validate_parameter_constraints(
+        {"axis": [Options(Integral, {0, 1})]}, {"axis": axis}, "the function"
+    )
+    scaler.set_output(transform="default")
+    return X if axis == usual else _transposed(scaler, X)
+
+
+def _transposed(scaler: Transformer, X: Any) -> Any:
+    if scaler.channel_axis is not None or scaler.columns is not None:
+        raise ValueError("channel_axis and columns go with neither another axis nor return_norm.")
+    if is_into_dataframe(X) or not hasattr(X, "T"):
+        X = as_array(X)
+    if X.ndim != 2:
+        raise reshape_error(f"{X.ndim}D")
+    return X.T
