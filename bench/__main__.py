@@ -22,6 +22,7 @@ from bench.summary import summarize
 from gpuscale.backends.dispatch import cuda_problem
 
 ROW_SECONDS = {"cuda": 0.02, "cpu": 0.1}
+SAVE_EVERY_SECONDS = 0.5
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -94,7 +95,7 @@ def _selected(options: argparse.Namespace) -> Iterator[Case]:
 
 
 def _measure(cases: list[Case], options: argparse.Namespace, run: results.Run) -> None:
-    start = perf_counter()
+    start = saved_at = perf_counter()
     if options.device == "cuda" and not (options.toy or options.no_precompile):
         fill_kernel_cache(cases)
     # In a log, a line every few seconds is enough.
@@ -105,7 +106,9 @@ def _measure(cases: list[Case], options: argparse.Namespace, run: results.Run) -
             for row in run_case(case, options.seconds):
                 run["seconds"] = perf_counter() - start
                 run["rows"].append(row | {"finished_at": round(run["seconds"], 2)})
-                results.save(run, options.output)
+                if perf_counter() - saved_at > SAVE_EVERY_SECONDS:
+                    results.save(run, options.output)
+                    saved_at = perf_counter()
                 progress.update()
                 if run["seconds"] > options.budget:
                     return
@@ -137,6 +140,7 @@ def main(arguments: Sequence[str]) -> int:
         with warnings.catch_warnings(action="ignore"):
             _measure(cases, options, run)
     finally:
+        results.save(run, options.output)
         print(f"Results are in {options.output}\n{summarize(run)}")
     return int(any("failure" in row for row in run["rows"]))
 

@@ -110,7 +110,7 @@ class Measurement:
         if self.operation == "fit" and "peak_bytes" in self.row:
             allowed = SCRATCH_BYTES + TARGETS[self.scaler].scratch * self.source.nbytes
             held = self.row["peak_bytes"] - self.row["kept_bytes"]
-            yield self._figure(SCRATCH, "all inputs", held / allowed, 1)
+            yield self._figure(SCRATCH, f"{self.source.memory} arrays", held / allowed, 1)
 
     @property
     def _floor(self) -> Any:
@@ -219,7 +219,7 @@ def figures_of(run: Run) -> list[Figure]:
         if name in rows
     ]
     scratch = [figure for measurement in measurements for figure in measurement.scratch()]
-    worst_scratch = {f.scaler: f for f in sorted(scratch, key=lambda figure: figure.value)}
+    worst_scratch = {(f.line, f.scaler): f for f in sorted(scratch, key=lambda f: f.value)}
     figures = [figure for measurement in measurements for figure in measurement.figures()]
     return [*figures, *worst_scratch.values()]
 

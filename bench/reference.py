@@ -21,11 +21,10 @@ FEWEST_TRAINING_ROWS = 100
 class Column:
     """One feature's training values. Each method scales `x`, a host sample of that feature."""
 
-    def __init__(self, xp: Any, stored: Any) -> None:
-        self.xp, self.dtype, self.rows = xp, stored.dtype, stored.size
+    def __init__(self, source: Input, stored: Any) -> None:
+        self.xp, self.dtype, self.rows = source.xp, stored.dtype, stored.size
         values = stored.astype(np.float64, order="C").ravel()
-        missing = xp.isnan(values)
-        self.values = values[~missing] if missing.any() else values
+        self.values = values[~self.xp.isnan(values)] if source.kind == "nan" else values
 
     def standard(self, x: np.ndarray) -> Any:
         mean, deviation = _mean_and_deviation(self.values)
@@ -53,7 +52,7 @@ class Column:
         return self._power(x, lambda xp, values: (1.0, xp.log(values)))
 
     def yeo_johnson(self, x: np.ndarray) -> Any:
-        return self._power(x, lambda xp, values: (1.0 - 2 * (values < 0), xp.log1p(abs(values))))
+        return self._power(x, lambda xp, v: (1 - 2 * (v < 0).view(np.int8), xp.log1p(abs(v))))
 
     def quantile(self, x: np.ndarray) -> Any:
         levels = np.linspace(0, 1, min(QUANTILE_LEVELS, self.rows))
@@ -75,8 +74,14 @@ class Column:
 
     def _power(self, x: np.ndarray, sign_and_log: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
         def curve(xp: Any, sign: Any, log: Any, power: float) -> Any:
-            rate = 1 + sign * (float(power) - 1)
-            return sign * xp.expm1(rate * log) / rate
+            # In place, since one column can be 8 GB.
+            rate = sign * (float(power) - 1)
+            rate += 1
+            z = rate * log
+            xp.expm1(z, out=z)
+            z /= rate
+            z *= sign
+            return z
 
         sign, log = sign_and_log(self.xp, self.values)
         training_curve = partial(curve, self.xp, sign, log)
@@ -146,5 +151,5 @@ class Dataset:
         if scaler == "normalizer":
             norms = np.linalg.norm(self._rows, axis=1)
             return x / np.where(norms == 0, 1, norms)
-        training = Column(self.source.xp, self._by_feature(self.training)[..., column])
+        training = Column(self.source, self._by_feature(self.training)[..., column])
         return getattr(training, scaler.replace("-", "_"))(x)

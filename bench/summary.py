@@ -71,7 +71,8 @@ def _failures(run: Run) -> list[str]:
 def summarize(run: Run) -> str:
     figures = figures_of(run)
     lines = [f"{run['hardware']}; commit {run['commit']}; kernels {run['kernels']}", LEGEND]
-    for table, cells in tabulate(figures).items():
+    # The main tables come last, where the end of a log shows them.
+    for table, cells in reversed(tabulate(figures).items()):
         lines += ["", f"{table.title} ({table.unit})", *_aligned(cells)]
 
     failed = sum("failure" in row for row in run["rows"])

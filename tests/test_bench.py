@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from bench import figures, results
 from bench.__main__ import main
 from bench.contenders import Limit
 from bench.data import Input, generate, to_host
+from bench.meters import with_memory
 from bench.page import publish
 from bench.plan import PLANS, Case
 from bench.reference import Dataset
-from bench.runner import fill_kernel_cache, run_case
+from bench.runner import run_case
 from bench.scalers import SCALERS
 from bench.summary import summarize
 
@@ -66,13 +68,13 @@ def test_array_api_peer_runs():
     assert row["error"] < 1e-6
 
 
-@pytest.mark.hardware
-def test_peak_memory_sees_the_output():
-    source = Input((100_000, 32), memory="device")
-    case = Case("grid", source, ("transform",), scalers=("standard",))
-    fill_kernel_cache([case])
-    (row,) = run_case(case, duration=0)
-    assert source.nbytes <= row["peak_bytes"] < 1.1 * source.nbytes
+@pytest.mark.parametrize("memory", ["host", "device"])
+def test_peak_memory_counts_what_is_freed_again(cupy, memory):
+    source = Input((1, 1), memory=memory)
+    empty = partial(source.xp.empty, dtype=np.uint8)
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+        _, held = with_memory(lambda: (empty(2**20), empty(2**21))[0], source)
+    assert held == pytest.approx({"peak_bytes": 3 * 2**20, "kept_bytes": 2**20}, rel=0.01)
 
 
 def test_inputs_are_as_described(device):
