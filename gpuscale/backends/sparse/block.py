@@ -31,6 +31,10 @@ class SparseBlock:
     zeros_count: bool = True
     """Whether a fit counts the zeros that are not stored."""
 
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
     def __len__(self) -> int:
         return len(self.indptr) - 1
 
