@@ -25,8 +25,7 @@ def emulator():
     """`tests.emulator.fake_device`, with its launches, copies and waits cleared."""
     from tests.emulator import fake_device
 
-    for record in (fake_device.launches, fake_device.copies, fake_device.waits):
-        record.clear()
+    fake_device.clear()
     return fake_device
 
 

@@ -1,6 +1,6 @@
 """Import this before CuPy, and CuPy runs on the CPU.
 
-The lists grow until you clear them:
+It keeps these lists:
 
 - `launches`: name, grid, block and stream of each kernel launch
 - `sources`: code, options and name expressions of each module compiled
@@ -37,3 +37,9 @@ thrust_api.sort, thrust_api.argsort, thrust_api.lexsort = (
 )
 
 launches, sources, copies, waits = driver.launches, compiler.sources, memory.copies, card.waits
+
+
+def clear():
+    """Forget the launches, copies and waits so far."""
+    for record in (launches, copies, waits):
+        record.clear()

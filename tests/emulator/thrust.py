@@ -11,12 +11,19 @@ def _view(address, dtype, shape):
     return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
 
 
-def sort(dtype, data, _keys, shape):
-    _view(data, dtype, shape).sort()
+def _order(values, descending):
+    if descending:
+        raise NotImplementedError("The emulator sorts in ascending order only.")
+    return values.argsort(kind="stable")
 
 
-def argsort(dtype, indices, data, _keys, shape):
-    _view(indices, np.intp, shape)[...] = _view(data, dtype, shape).argsort(kind="stable")
+def sort(dtype, data, _keys, shape, descending=False):
+    values = _view(data, dtype, shape)
+    values[...] = np.take_along_axis(values, _order(values, descending), -1)
+
+
+def argsort(dtype, indices, data, _keys, shape, descending=False):
+    _view(indices, np.intp, shape)[...] = _order(_view(data, dtype, shape), descending)
 
 
 def lexsort(dtype, indices, keys, key_count, length):

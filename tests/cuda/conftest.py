@@ -1,0 +1,26 @@
+import pytest
+
+from tests import gpu
+
+
+@pytest.fixture(autouse=True)
+def _needs_cupy(cupy):
+    """Makes every test in this folder a CUDA test."""
+
+
+@pytest.fixture(params=["forward", "reversed"])
+def thread_order(request, monkeypatch):
+    """A missing barrier can hide in either order. A real GPU picks its own."""
+    if gpu.EMULATED:
+        monkeypatch.setattr("tests.emulator.driver.order", int(request.param == "reversed"))
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """`tune(NAME=value)` sets tuning constants for one test."""
+
+    def set_constants(**constants):
+        for name, value in constants.items():
+            monkeypatch.setattr(f"gpuscale.backends.cuda.tuning.{name}", value)
+
+    return set_constants

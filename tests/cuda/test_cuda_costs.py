@@ -1,0 +1,120 @@
+"""What a call costs: launches, reads of X, transfers and memory."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import sklearn
+
+from tests.cuda.samples import table
+from tests.cuda.scalers import SCALERS, positive
+
+MIB = 2**20
+READS_X = {"summarise", "weighted_moments", "count_bins", "gather_bins"}
+READS_IN_FIT = dict.fromkeys(SCALERS, 1) | {"robust": 2, "mad": 4, "quantile": 2}
+SHARE_OF_X_IN_FIT = dict.fromkeys(SCALERS, 0.01) | {"robust": 0.25, "mad": 0.25, "quantile": 0.5}
+POWER = ["box-cox", "yeo-johnson"]
+
+
+def launched(emulator):
+    """How often each kernel has run since the last call."""
+    counts = Counter(launch.name.partition("<")[0] for launch in emulator.launches)
+    emulator.launches.clear()
+    return counts
+
+
+def reads(counts):
+    return sum(counts[name] for name in READS_X)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", [name for name in SCALERS if name not in POWER])
+def test_reads_in_a_fit(cupy, emulator, name, order):
+    X = positive(40_003, 3, order)
+    SCALERS[name]().fit(cupy.asarray(X, order=order))
+    assert reads(launched(emulator)) == READS_IN_FIT[name]
+    assert sum(copy.size for copy in emulator.copies if copy.from_device) < X.nbytes / 10
+
+
+@pytest.mark.parametrize("name", POWER)
+def test_the_lambda_search_reads_all_rows_a_few_times(cupy, monkeypatch, name):
+    from gpuscale.backends.cuda import reduction
+
+    x, sizes, run = cupy.asarray(positive(200_003, 3)), [], reduction._run
+
+    def spy(statistic, kernel, block, *rest):
+        sizes.append(block.size)
+        return run(statistic, kernel, block, *rest)
+
+    monkeypatch.setattr(reduction, "_run", spy)
+    SCALERS[name]().fit(x)
+    assert 1 <= sizes.count(x.size) <= 4
+
+
+def test_hard_columns_take_selection_no_more_reads(cupy, emulator):
+    SCALERS["robust"]().fit(cupy.asarray(table(40_003, 16)))
+    assert reads(launched(emulator)) == 2
+
+
+@pytest.mark.parametrize("name", SCALERS)
+def test_launches_do_not_grow_with_the_columns(cupy, emulator, name):
+    totals = []
+    for features in (2, 40):
+        SCALERS[name]().fit(cupy.asarray(np.tile(positive(2501, 2), features // 2)))
+        totals.append(launched(emulator).total())
+    assert totals[1] <= totals[0]
+
+
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[::2, ::-1]], ids=["contiguous", "strided"])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", SCALERS)
+def test_a_transform_is_one_launch_and_one_wait(cupy, emulator, name, order, view):
+    X = positive(2003, 4, order)
+    scaler, x = SCALERS[name]().fit(X[view]), cupy.asarray(X, order=order)[view]
+    z = scaler.transform(x)
+    calls = [(scaler.transform, x, False), (scaler.transform, x, True)]
+    if name != "normalizer":
+        scaler.inverse_transform(z)
+        calls.append((scaler.inverse_transform, z, False))
+    for call, data, assume_finite in calls:
+        emulator.clear()
+        with cupy.cuda.Stream() as stream, sklearn.config_context(assume_finite=assume_finite):
+            call(data)
+        assert [launch.stream for launch in emulator.launches] == [stream.ptr]
+        assert emulator.waits == ([] if assume_finite else ["stream"])
+        assert emulator.copies == []
+
+
+def memory_taken(cupy, call, x):
+    """What a new pool has had to allocate by the end: no less than the peak."""
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        call(x)
+    return pool.total_bytes()
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", SCALERS)
+def test_a_transform_takes_its_output_alone(cupy, name, order):
+    X = positive(4096, 4, order)
+    for copy in (True, False):
+        scaler = SCALERS[name](copy=copy).fit(X)
+        scaler.transform(cupy.asarray(X, order=order))  # uploads the parameters
+        taken = memory_taken(cupy, scaler.transform, cupy.asarray(X, order=order))
+        assert taken == X.nbytes if copy else taken < X.nbytes / 2
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("features", [1, 32, 4096, 100_000])
+def test_extra_memory_of_a_fit(cupy, features, order):
+    tile = cupy.asarray(positive(2**22 // features, features))
+    x = cupy.asarray(cupy.tile(tile, (32, 1)), order=order)
+    excess = {}
+    for name, make in SCALERS.items():
+        scaler = make()
+        taken = (
+            memory_taken(cupy, scaler.fit, x) - np.asarray(getattr(scaler, "quantiles_", 0)).nbytes
+        )
+        excess[name] = taken - 64 * 10**6 - SHARE_OF_X_IN_FIT[name] * x.nbytes
+    assert {name: size / MIB for name, size in excess.items() if size > 0} == {}

@@ -1,0 +1,24 @@
+"""Through the public interface, a GPU gives the CPU's results."""
+
+import numpy as np
+import pytest
+
+from tests.cuda.scalers import SCALERS, assert_agrees, positive
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", SCALERS)
+def test_cupy_in_cupy_out(cupy, name, order):
+    X = positive(2003, 7, order)
+    scaler = SCALERS[name]()
+    z = scaler.fit_transform(cupy.asarray(X, order=order))
+    assert (scaler.backend_, z.dtype, z.strides) == ("cuda", X.dtype, X.strides)
+    assert_agrees(z, SCALERS[name](device="cpu").fit_transform(X))
+
+
+@pytest.mark.parametrize("name", SCALERS)
+def test_float32_subnormals_are_not_flushed_to_zero(cupy, name):
+    """Only a real GPU flushes them, but the emulator takes the same paths."""
+    X = positive(2003, 7) * np.float32(1e-40)
+    expected = SCALERS[name](device="cpu").fit_transform(X)
+    assert_agrees(SCALERS[name]().fit_transform(cupy.asarray(X)), expected)

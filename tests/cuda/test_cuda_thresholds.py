@@ -1,0 +1,114 @@
+"""Results are right on both sides of every threshold, and under other tuning than today's."""
+
+import numpy as np
+import pytest
+
+from gpuscale.backends.cuda import tuning
+from tests.cuda.maps import MAPS, values_for
+from tests.cuda.parity import Pair, even_levels
+from tests.cuda.samples import DENSE, table
+
+OTHER_TUNING = {
+    "THREADS": 64,
+    "PACK_BYTES": 8,
+    "PLANAR_LENGTH": 2,
+    "FLAT_ROW": 1,
+    "REDUCE_BYTES": 16,
+    "PARTIAL_BYTES": 1,
+    "FOLD_WIDTH": 2,
+    "MAP_BYTES": 16,
+    "MAP_BATCHES": 1,
+    "TILE_COLUMNS": 2,
+    "TILE_BATCH": 2,
+    "TILE_THREADS": (64,),
+    "SORTED_ROWS": 4096,
+    "SMALLEST_SAMPLE": 32,
+    "LARGEST_SAMPLE": 512,
+    "SAMPLE_PER_INTERVAL": 128,
+    "FEWEST_BINS": 2048,
+    "MOST_BINS": 512,
+    "BINS_PER_LEVEL": 64,
+    "ROWS_PER_BIN": 1,
+    "FULLEST_BIN": 2,
+    "KEYS_PER_LANE": 1,
+    "WORK_BYTES": 0,
+    "ROW_VALUES": 4,
+    "TALL_BYTES": 512,
+    "NARROWEST_TALL_BYTES": 128,
+}
+
+
+def around(size, step=1):
+    return [size - step, size, size + step]
+
+
+def check_maps(names, rows, features, layout, dtype="f4"):
+    for name in names:
+        map = MAPS[name](features)
+        Pair(values_for(map, rows, features, dtype), layout).apply(map)
+
+
+def test_every_constant_is_varied():
+    assert set(OTHER_TUNING) == {name for name in vars(tuning) if name.isupper()}
+
+
+@pytest.mark.parametrize("layout", [*DENSE, "images"])
+@pytest.mark.parametrize("name", OTHER_TUNING)
+def test_no_constant_affects_the_result(tune, name, layout):
+    tune(**{name: OTHER_TUNING[name]})
+    pair = Pair(table(2500, 5), layout)
+    pair.extrema()
+    pair.moments()
+    pair.quantiles(even_levels(21))
+    check_maps(["affine", "uniform", "l2"], 500, 12, layout)
+
+
+@pytest.mark.parametrize(
+    ("inner", "features"),
+    [
+        *((inner, 3) for inner in around(tuning.PLANAR_LENGTH)),
+        *((inner, 256) for inner in around(tuning.FLAT_ROW // 256)[1:]),
+    ],
+)
+def test_images_walked_flat_or_by_planes(inner, features):
+    pair = Pair(table(5 * inner, features), "images")
+    pair.extrema()
+    pair.moments()
+    check_maps(["affine"], 5 * inner, features, "images")
+
+
+@pytest.mark.parametrize("features", around(tuning.TILE_COLUMNS) + around(2 * tuning.TILE_COLUMNS))
+def test_one_tile_of_columns_or_more(features):
+    Pair(table(tuning.SORTED_ROWS + 9, features)).quantiles()
+    check_maps(["uniform"], 99, features, "row-major")
+
+
+@pytest.mark.parametrize(
+    ("rows", "levels"),
+    [
+        *((rows, 5) for rows in around(tuning.SORTED_ROWS) + around(2 * tuning.SMALLEST_SAMPLE)),
+        *((rows, tuning.LARGEST_SAMPLE) for rows in around(tuning.LARGEST_SAMPLE)),
+    ],
+)
+def test_a_column_sorted_whole_or_sampled(rows, levels):
+    Pair(table(rows, 5)).quantiles(even_levels(levels))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("extra", [0, 1])
+def test_quantile_table_in_shared_memory_or_not(cupy, dtype, extra):
+    levels = (
+        cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"] // np.dtype(dtype).itemsize
+    )
+    map = MAPS["uniform"](3, levels + extra)
+    Pair(values_for(map, 301, 3, dtype)).apply(map)
+
+
+@pytest.mark.parametrize(
+    ("layout", "rows"), [("row-major", 7), ("column-major", 12), ("column-major", 7)]
+)
+@pytest.mark.parametrize("size", [4, 8, 32, 128, 256, 512, 1024, 4096, 16_384, 32_768])
+def test_every_way_to_share_out_a_row(thread_order, size, layout, rows):
+    """The plan changes at powers of two, and with whether packs of four divide a row or column."""
+    for features in (size, size + 1, size + 4):
+        check_maps(["l2"], rows, features, layout)
