@@ -36,6 +36,8 @@ class Contender:
     container: str | None = None
     package: str = "numpy"
     limits: Mapping[str, Limit] = field(default_factory=dict)
+    inexact: Collection[str] = ()
+    """Scalers that only estimate their statistics: the error is recorded, but not held to."""
 
     @property
     def is_peer(self) -> bool:
@@ -79,7 +81,7 @@ CONTENDERS = {
         operations=("fit_transform",),
         container="polars",
     ),
-    "dask-ml": Contender("bench.peers.on_host:dask_ml", package="dask_ml"),
+    "dask-ml": Contender("bench.peers.on_host:dask_ml", package="dask_ml", inexact=("robust",)),
     "CuPy": Contender(
         "bench.peers.on_cupy:plain",
         scalers=(*ONE_PASS, "normalizer", "robust", *POWER, *QUANTILE),

@@ -52,7 +52,7 @@ class Trial:
         else:
             rounding = float(np.finfo(result.dtype).eps)
             tolerance = rounding + (POWER_TOLERANCE if self.scaler in POWER else TOLERANCE)
-        if error > tolerance:
+        if error > tolerance and self.scaler not in self.contender.inexact:
             raise WrongResultError(f"off by {error:.2g}, where {tolerance:.2g} is allowed")
         return error
 
