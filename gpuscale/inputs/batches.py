@@ -9,9 +9,11 @@ from gpuscale.inputs.layout import Described
 from gpuscale.inputs.streams import Pass, Stream, takes_one_pass
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
-from gpuscale.sources.cells import PIECE_VALUES
 from gpuscale.sources.progress import Progress
 from gpuscale.sources.ranks import Ranks
+
+TRAY_VALUES = 1 << 22
+"""Small batches are joined up to this size, since a pass of selection costs much per call."""
 
 ONE_PASS_TRAY_VALUES = 1 << 18
 """Enough to hide the cost of a call, and few enough to stay in cache."""
@@ -68,7 +70,7 @@ class Batches(Stream):
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         batches = self.original() if self._is_function else self.original
         _require_batches(batches)
-        tray_values = ONE_PASS_TRAY_VALUES if takes_one_pass(one_pass.work) else PIECE_VALUES
+        tray_values = ONE_PASS_TRAY_VALUES if takes_one_pass(one_pass.work) else TRAY_VALUES
         with self._progress.track(batches) as tracked:
             found = one_pass.over(map(_features_of, tracked), self._ranks.rank, tray_values)
         return self._ranks.merge(found)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import Work
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Reading, warn_of_no_preimage, with_name
 from gpuscale.inputs.dense import Dense
@@ -32,6 +33,9 @@ class _BlockMap:
     check: bool
     empty: Any
     """The result's meta: an array or a frame without rows."""
+
+    def __str__(self) -> str:
+        return "gpuscale"  # Dask names the tasks after this.
 
     def __call__(self, block: Any) -> Any:
         if is_empty(block, self.reading):
@@ -68,6 +72,10 @@ class _Lazy(Stream):
 
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         return self._tree.reduce(one_pass)
+
+    def _needs_fingerprints(self, work: Work) -> bool:
+        # Dask itself relies on tasks that repeat. Selection would notice by its counts if not.
+        return work is Work.HEAVY
 
     def _adopt(self, layout: Layout) -> None:
         if layout.n_features != self.n_features:
@@ -107,7 +115,7 @@ class DaskArray(_Lazy):
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         meta = self._rows._meta.astype(self.stand_in.result_dtype)
         block_map = _BlockMap(map, self.reading, check, meta)
-        return self._rows.map_blocks(block_map, meta=meta, token="gpuscale"), Flags.NONE
+        return self._rows.map_blocks(block_map, meta=meta), Flags.NONE
 
 
 class DaskFrame(_Lazy):

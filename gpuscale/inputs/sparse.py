@@ -1,6 +1,7 @@
 """SciPy and cupyx.scipy.sparse matrices and arrays, in any format. None is ever made dense."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -125,6 +126,19 @@ class Sparse(Data):
                 with beside(stored.data):
                     require_resolution(stored.data[stored.coordinates()[1] == column], column)
         return source
+
+    def dense_runs(self, values: int) -> Iterator[Array]:
+        """The rows as dense blocks of bounded size, for selection among the batches of a stream."""
+        with self.scope():
+            self._refuse_negatives()
+            block = self._block.compressed(by_rows=True)
+        rows, step = block.shape[0], max(values // self.n_features, 1)
+        for start in range(0, rows, step):
+            with self.scope():
+                run, _ = block.cut((start, min(start + step, rows)))
+                dense = block.xp.full(run.shape, 0 if block.zeros_count else np.nan, run.data.dtype)
+                dense[run.coordinates()] = run.data
+            yield dense[:, :, None]
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         if not map.inverse:

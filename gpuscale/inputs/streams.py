@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from gpuscale.backends.dispatch import Work, beside, home_of, namespace
 from gpuscale.errors import BadColumnError
@@ -14,10 +14,15 @@ from gpuscale.inputs.integers import require_resolution_of
 from gpuscale.inputs.layout import Described, Layout
 from gpuscale.inputs.placement import source_of
 from gpuscale.inputs.readers import read
+from gpuscale.inputs.sparse import Sparse
 from gpuscale.sources.base import Op, Part, S, Source
+from gpuscale.sources.cells import PIECE_VALUES
 from gpuscale.sources.pieces import copy_rows, row_count
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.typing import Array
+
+Scoped: TypeAlias = tuple[Data, Array | None]
+"""A block, with a batch in whose scope it may be worked on."""
 
 
 def takes_one_pass(work: Work) -> bool:
@@ -41,11 +46,12 @@ def _at(position: tuple[int, ...], op: Op[S], part: Part) -> S:
 class _Tray:
     """Copies of small blocks of one kind, so that they cost one op rather than one each."""
 
-    def __init__(self, like: Array, values: int) -> None:
-        features = like.shape[1]
-        with beside(like):
-            self._buffer = namespace(like).empty((values // features, features), like.dtype)
+    def __init__(self, first: Array, values: int) -> None:
+        features = first.shape[1]
+        with beside(first):
+            self._buffer = namespace(first).empty((values // features, features), first.dtype)
         self._rows = 0
+        self.add(first)
 
     def add(self, block: Array) -> bool:
         """False if the block is of another kind, or there is no room."""
@@ -82,14 +88,15 @@ class Pass:
         latest: Data | None = None
         total = None
 
-        def opened() -> Iterator[Data]:
+        def blocks() -> Iterator[Scoped]:
             nonlocal layout, latest
             for latest in self._open(batches):
                 layout = merged(layout, self._layout_of(latest))
-                yield latest
+                for block in _blocks_of(latest, self.work):
+                    yield latest, block
 
         try:
-            for number, (data, block) in enumerate(_joined(opened(), tray_values)):
+            for number, (data, block) in enumerate(_joined(blocks(), tray_values)):
                 with data.scope():
                     if block is None:
                         source = data.source(self.work)
@@ -104,41 +111,39 @@ class Pass:
         for batch in batches:
             if hasattr(batch, "__dask_graph__"):
                 raise TypeError("A batch must be in memory. Give a Dask collection to fit instead.")
-            if is_empty(batch, self.reading):
-                continue
-            data = read(batch, self.reading)
-            if data.is_sparse and not takes_one_pass(self.work):
-                raise TypeError(
-                    f"{self.reading.estimator} cannot be fitted from sparse batches. Stack them "
-                    "with scipy.sparse.vstack and call fit."
-                )
-            yield data
+            if not is_empty(batch, self.reading):
+                yield read(batch, self.reading)
 
     def _layout_of(self, data: Data) -> Layout:
         suspects = data.suspect_integers() if self.is_first and isinstance(data, Dense) else {}
         return Layout(data.n_features, data.names, data.frame_columns, data.is_vector, suspects)
 
 
-def _joined(batches: Iterator[Data], tray_values: int) -> Iterator[tuple[Data, Array | None]]:
-    """Blocks to summarise, each with a batch whose scope suits it. A sparse batch has no block."""
-    pending: tuple[Data, _Tray] | None = None
-    for data in batches:
-        if not isinstance(data, Dense):
-            yield data, None
-            continue
+def _blocks_of(data: Data, work: Work) -> Iterator[Array | None]:
+    """None stands for a sparse batch that is summarised as it is."""
+    if isinstance(data, Dense):
         with data.scope():
             block = data.as_block(data.array)
-            small = 4 * block.size < tray_values
-            if small and pending and pending[1].add(block):
-                continue
-        if not small:
+        yield block
+    elif isinstance(data, Sparse) and not takes_one_pass(work):
+        yield from data.dense_runs(PIECE_VALUES)
+    else:
+        yield None
+
+
+def _joined(blocks: Iterator[Scoped], tray_values: int) -> Iterator[Scoped]:
+    pending: tuple[Data, _Tray] | None = None
+    for data, block in blocks:
+        if block is None or 4 * block.size >= tray_values:
             yield data, block
             continue
+        with data.scope():
+            if pending and pending[1].add(block):
+                continue
         if pending:
             yield pending[0], pending[1].block
         with data.scope():
             pending = data, _Tray(block, tray_values)
-            pending[1].add(block)
     if pending:
         yield pending[0], pending[1].block
 
@@ -149,6 +154,9 @@ class Stream(Data):
     @abstractmethod
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         """Apply a pass to all batches."""
+
+    def _needs_fingerprints(self, work: Work) -> bool:
+        return not takes_one_pass(work)
 
     def _adopt(self, layout: Layout) -> None:
         self.n_features, self.names = layout.n_features, layout.names
@@ -170,4 +178,4 @@ class Stream(Data):
             is_first = False
             return found.summary
 
-        return StreamedSource(visit, may_change=not takes_one_pass(work))
+        return StreamedSource(visit, may_change=self._needs_fingerprints(work))

@@ -6,21 +6,25 @@ NaN beyond the infinities, have a predecessor, and survive a GPU that flushes su
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from gpuscale.backends.cpu.sorting import copy_columns
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.dispatch import beside, move, namespace
 from gpuscale.sources.base import Part
-from gpuscale.sources.pieces import copy_rows, cut, row_count
+from gpuscale.sources.pieces import cut
 from gpuscale.typing import Array, Counts, Floats
 
-PIECE_VALUES = 1 << 22
-"""Values sorted at once."""
+PIECE_VALUES = 1 << 21
+"""Values turned into keys at once."""
 
-THREAD_VALUES = 1 << 18
+MOST_SCANS = 8
+"""Up to this many cells a column, comparing every key with each is faster than sorting."""
+
+THREAD_VALUES = 1 << 17
 """Keys and edges given to one thread at a time."""
 
 
@@ -86,6 +90,7 @@ class Haul:
 
 def tally_of(edges: np.ndarray, center: Floats | None, part: Part) -> Tally:
     def tally(xp: Any, keys: Array, columns: slice) -> tuple[Array, ...]:
+        keys.sort()
         count = count_up_to(keys, xp.asarray(edges[columns]))
         limits, length = np.iinfo(keys.dtype), keys.shape[1]
         after = count + xp.arange(len(keys))[:, None] * length
@@ -93,57 +98,75 @@ def tally_of(edges: np.ndarray, center: Floats | None, part: Part) -> Tally:
         above = xp.where(count < length, keys.take(after.clip(0, keys.size - 1)), limits.max)
         return count, below, above
 
-    pieces = _read_sorted(part.block, edges, center, tally)
+    pieces = _read_keys(part.block, edges, center, tally)
     return reduce(Tally.merge, (Tally(*fields) for fields in pieces))
 
 
 def haul_of(bounds: np.ndarray, center: Floats | None, part: Part) -> Haul:
     """`bounds` is (features, 2 * cells); a cell is above its first bound and up to its second."""
+    per_column = bounds.shape[1] // 2
+    find = _scan if per_column <= MOST_SCANS else _search
 
     def haul(xp: Any, keys: Array, columns: slice) -> tuple[Array, ...]:
-        count = move(count_up_to(keys, xp.asarray(bounds[columns])), None)
-        starts, stops = (count + np.arange(len(keys))[:, None] * keys.shape[1]).reshape(-1, 2).T
-        sizes = stops - starts
-        cells = np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)
-        index = np.arange(len(cells)) + (stops - np.cumsum(sizes))[cells]
-        first_cell = columns.start * bounds.shape[1] // 2
-        return cells + first_cell, keys.take(xp.asarray(index))
+        cells, index = find(xp, keys, xp.asarray(bounds[columns]))
+        return (cells + columns.start * per_column).astype(xp.uint32), keys.take(index)
 
-    pieces = _read_sorted(part.block, bounds, center, haul)
+    pieces = _read_keys(part.block, bounds, center, haul)
     return reduce(Haul.merge, (Haul(*fields) for fields in pieces))
 
 
-def _read_sorted(
+def _scan(xp: Any, keys: Array, bounds: Array) -> tuple[Array, Array]:
+    """The flat cell and index of each key in a cell, by one look at all keys for each cell."""
+    per_column = bounds.shape[1] // 2
+    found = [
+        xp.flatnonzero((keys > bounds[:, 2 * cell, None]) & (keys <= bounds[:, 2 * cell + 1, None]))
+        for cell in range(per_column)
+    ]
+    cells = [index // keys.shape[1] * per_column + cell for cell, index in enumerate(found)]
+    return xp.concatenate(cells), xp.concatenate(found)
+
+
+def _search(xp: Any, keys: Array, bounds: Array) -> tuple[np.ndarray, Array]:
+    """The same for many cells, by sorting the keys in place."""
+    keys.sort()
+    count = move(count_up_to(keys, bounds), None)
+    starts, stops = (count + np.arange(len(keys))[:, None] * keys.shape[1]).reshape(-1, 2).T
+    sizes = stops - starts
+    cells = np.repeat(np.arange(len(sizes)), sizes)
+    return cells, xp.asarray(np.arange(len(cells)) + (stops - np.cumsum(sizes))[cells])
+
+
+def _read_keys(
     block: Array,
     edges: np.ndarray,
     center: Floats | None,
     read: Callable[[Any, Array, slice], tuple[Array, ...]],
 ) -> Iterator[list[np.ndarray]]:
-    """For each piece of a block, what `read` finds in its sorted keys, joined over the columns."""
-    xp, features = namespace(block), block.shape[1]
+    """For each piece of a block, what `read` finds in its keys, joined over the columns."""
+    xp, dtype = namespace(block), np.dtype(f"f{edges.itemsize}")
+
+    def read_columns(columns: Array, group: slice) -> tuple[np.ndarray, ...]:
+        values = columns[group]
+        if center is not None:
+            values -= xp.asarray(center[group, None])
+            xp.abs(values, out=values)
+        return tuple(
+            move(field, None) for field in read(xp, _flip(values.view(edges.dtype)), group)
+        )
 
     def read_piece(piece: Array) -> list[np.ndarray]:
-        outer, _, inner = piece.shape
-        values = xp.empty((features, outer, inner), f"f{edges.itemsize}")
-        copy_rows(values.transpose(1, 0, 2), piece)
-
-        def read_columns(columns: slice) -> tuple[np.ndarray, ...]:
-            some = values[columns].reshape(-1, outer * inner)
-            if center is not None:
-                some -= xp.asarray(center[columns, None])
-                xp.abs(some, out=some)
-            keys = _flip(some.view(edges.dtype))
-            keys.sort()
-            return tuple(move(field, None) for field in read(xp, keys, columns))
-
-        on_host = xp is np
-        work = THREAD_VALUES if on_host else 2 * PIECE_VALUES
-        step = max(work // (row_count(piece) + edges.shape[1]), 1)
-        groups = [slice(start, start + step) for start in range(0, features, step)]
-        found = (run if on_host else map)(read_columns, groups)
+        if xp is np:
+            columns, share = copy_columns(piece, dtype), THREAD_VALUES
+        else:
+            columns = piece.swapaxes(0, 1).astype(dtype, order="C").reshape(len(edges), -1)
+            share = 2 * PIECE_VALUES
+        step = max(share // (columns.shape[1] + edges.shape[1]), 1)
+        groups = [slice(start, start + step) for start in range(0, len(edges), step)]
+        found = (run if xp is np else map)(partial(read_columns, columns), groups)
         return [np.concatenate(field) for field in zip(*found, strict=True)]
 
-    for index in cut(block.shape, PIECE_VALUES):
+    # Every piece is searched for all edges, so it should outnumber them.
+    for index in cut(block.shape, max(PIECE_VALUES, 2 * edges.size)):
         with beside(block):
             fields = read_piece(block[index])
         yield fields

@@ -1,8 +1,5 @@
 """A checksum of each column's values that ignores their order, batching and dtype."""
 
-from functools import partial
-from typing import Any
-
 import numpy as np
 
 from gpuscale.backends.cpu.threads import run
@@ -12,29 +9,26 @@ from gpuscale.typing import Array
 
 MODULUS = 1 << 64
 DEVICE_VALUES = 1 << 22
-_FOLD = np.uint64(32)
+_HALF = np.uint64(32)
 
 
 def fingerprint(block: Array) -> int:
     """The sum, modulo 2**64, of a hash of every value and its column."""
-    features = block.shape[1]
-    odd = np.random.default_rng(0).integers(MODULUS, size=(features, 1), dtype=np.uint64) | 1
     xp = namespace(block)
+    pieces = list(cut(block.shape, CACHED_VALUES // 2 if xp is np else DEVICE_VALUES))
+    odd = np.random.default_rng(0).integers(MODULUS, size=(block.shape[1], 1), dtype=np.uint64) | 1
+
+    def hash_sum(index: Index) -> int:
+        bits = block[index].astype(xp.float64).view(xp.uint64)
+        # Round numbers differ only in high bits: folded down, the product spreads them.
+        bits ^= bits >> _HALF
+        bits *= factors[: len(bits), :, : bits.shape[2]]
+        # A linear hash would miss changes that cancel, as integer jitter and sign flips do.
+        bits *= bits >> _HALF
+        return int(bits.sum())
+
     with beside(block):
-        hash_piece = partial(_hash_sum, xp, block, xp.asarray(odd))
-        if xp is np:
-            sums = run(hash_piece, list(cut(block.shape, CACHED_VALUES // 2)))
-        else:
-            sums = [hash_piece(index) for index in cut(block.shape, DEVICE_VALUES)]
-        return sum(map(int, sums)) % MODULUS
-
-
-def _hash_sum(xp: Any, block: Array, odd: Array, index: Index) -> Array:
-    bits = block[index].astype(xp.float64).view(xp.uint64)
-    # A plain sum would miss changes that cancel, as integer jitter and sign flips do. The first
-    # fold brings the exponent to where the product can spread it.
-    bits ^= bits >> _FOLD
-    bits *= odd
-    bits ^= bits >> _FOLD
-    bits *= bits | np.uint64(1)
-    return bits.sum()
+        # Laid out like a piece, because broadcasting over short rows is slow.
+        factors = xp.empty_like(block[pieces[0]], xp.uint64)
+        factors[...] = xp.asarray(odd)
+        return sum((run if xp is np else map)(hash_sum, pieces)) % MODULUS

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.dispatch import beside
-from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
 from gpuscale.typing import Array
 
 Index: TypeAlias = tuple[slice, slice, slice]
@@ -29,11 +28,6 @@ def cut(shape: tuple[int, ...], values: int) -> Iterator[Index]:
     for i in range(0, outer, outer_step):
         for j in range(0, inner, rows):
             yield slice(i, i + outer_step), slice(None), slice(j, j + rows)
-
-
-def exact_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrower of float32 and float64 that fits a dtype."""
-    return FLOAT32 if fits_float32(dtype) else FLOAT64
 
 
 def copy_rows(target: Array, block: Array, values: int = CACHED_VALUES) -> None:

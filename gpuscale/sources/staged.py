@@ -40,12 +40,13 @@ def apply_staged(
     def apply(chunks: list[Index]) -> Flags:
         nonlocal started
         if in_place and started:
-            raise MemoryError(
+            raise RuntimeError(
                 f"GPU {device_id} ran out of memory partway through an in-place transform, "
                 "and X is now partly transformed."
             )
         flags = Flags.NONE
         with lane(block, chunks) as up, lane(out, chunks) as down:
+            # Being strict also runs the downloads to their end.
             for number, (x, z) in enumerate(zip(up.uploads(), down.downloads(), strict=True)):
                 # Taking the third buffer is what writes the first chunk back.
                 started = number >= 2
@@ -123,7 +124,7 @@ class UploadedSource(Source):
                         )
                     )
                     return question(self._whole)
-            except cupy.cuda.memory.OutOfMemoryError:
+            except MemoryError:
                 self._whole, self._fits = None, False
         return question(self._otherwise)
 
@@ -148,7 +149,7 @@ def _in_chunks(
         while True:
             try:
                 return work(list(cut(shape, size // itemsize)))
-            except cupy.cuda.memory.OutOfMemoryError as error:
+            except MemoryError as error:  # CuPy's own, and Thrust's bad_alloc.
                 size //= 4
                 if size < SMALLEST_CHUNK_BYTES:
                     raise MemoryError(

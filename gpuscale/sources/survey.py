@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuscale.backends.cpu.tiles import float_for
 from gpuscale.backends.dispatch import move
 from gpuscale.sources.base import Part, affordable_rows, extrema_of
-from gpuscale.sources.pieces import exact_float
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats
 
@@ -41,4 +41,4 @@ def survey_of(rows: int | None, part: Part) -> Survey:
     chosen = random.choice(extrema.rows, drawn, replace=False)
     block = move(part.backend.take_rows(part.block, chosen), None)
     sample = block.transpose(0, 2, 1).reshape(drawn, features)
-    return Survey(extrema, capacity, tickets, sample.astype(exact_float(sample.dtype), copy=False))
+    return Survey(extrema, capacity, tickets, sample.astype(float_for(sample.dtype), copy=False))
