@@ -88,7 +88,8 @@ def _log(map: Log, precision: np.dtype[Any], row: Row) -> Direct:
         for shift in shifts:
             x = x + shift
         z = x.log1p() if from_one else x.log_() if shifts else x.log()
-        z.nan_to_num_(torch.nan, torch.inf, torch.nan)  # The edge of the domain is outside it.
+        if not z.min().item() > -torch.inf:  # The edge of the domain is outside it.
+            z.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=torch.nan)
         return z if gain == 1 else z.mul_(gain)
 
     def inverse(z: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Calls that record nothing: the quickest way to map tensors of one shape, layout and dtype."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -15,9 +16,6 @@ from gpuscale.maps import FLOAT32, Map
 from gpuscale.nn.direct import direct_form
 
 Plan: TypeAlias = Callable[[Tensor], Tensor]
-
-_streams: dict[tuple[int, int], Any] = {}
-"""CuPy's wrappers of torch's streams, by GPU and handle."""
 
 
 def is_unobserved(x: Tensor) -> bool:
@@ -38,9 +36,18 @@ def _is_making_fx_graph() -> bool:
     return get_proxy_mode() is not None
 
 
+def _can_prepare_kernels(x: Tensor) -> bool:
+    # Preparing uploads tables, which a stream cannot do while it is captured.
+    return (
+        x.is_cuda
+        and not torch.cuda.is_current_stream_capturing()
+        and not cuda_problem(x.get_device())
+    )
+
+
 def make_plan(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Plan | None:
     """None where only torch's own operators can serve."""
-    if not x.numel() or not (x.is_cpu or (x.is_cuda and not cuda_problem(x.get_device()))):
+    if not x.numel() or not (x.is_cpu or _can_prepare_kernels(x)):
         return None
     reading = Reading("ScalerLayer", x.device.type, axis)
 
@@ -78,20 +85,25 @@ def _fused_plan(
 ) -> Plan:
     """One launch from raw pointers. Every step counts here, so torch's private calls are used."""
     from gpuscale.backends.cuda.mapping import prepare
+    from gpuscale.backends.cuda.tuning import PACK_BYTES
 
     gpu = x.get_device()
+    job = (map, shape, NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu)
     with torch.cuda.device(gpu):
-        launch = prepare(map, shape, NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu)
+        launch = prepare(*job)
     current_gpu, raw_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    allocate = torch.empty_like if result == x.dtype else partial(torch.empty_like, dtype=result)
+    streams: dict[int, Any] = {}
 
     def run(x: Tensor) -> Tensor:
-        pointer = x.data_ptr()
-        if pointer % 16 or current_gpu() != gpu or x.is_neg():
+        if current_gpu() != gpu or x.is_neg():
             return otherwise(x)
-        key = gpu, raw_stream(gpu)
-        stream = _streams.get(key) or _streams.setdefault(key, current_stream(gpu))
-        out = torch.empty_like(x, dtype=result)
-        launch(pointer, out.data_ptr(), stream)
+        handle = raw_stream(gpu)
+        if handle not in streams:
+            streams[handle] = current_stream(gpu)
+        address, out = x.data_ptr(), allocate(x)
+        kernel = prepare(*job, aligned=False) if address % PACK_BYTES else launch
+        kernel(address, out.data_ptr(), streams[handle])
         return out
 
     return run

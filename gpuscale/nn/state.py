@@ -21,21 +21,28 @@ _CODECS: dict[str, _Codec] = {
     "clip": (lambda clip: clip or (), lambda tensor: tuple(tensor.tolist()) or None),
     "norm": (_NORMS.index, lambda tensor: _NORMS[round(tensor.item())]),
     "normal": (float, bool),
+    "steep": (float, bool),
 }
 
 
-def field_names(kind: type[Map]) -> list[str]:
+def _field_names(kind: type[Map]) -> list[str]:
     return [field.name for field in fields(kind) if field.init and field.name != "inverse"]
 
 
+def stored_names(kind: type[Map] | None) -> list[str]:
+    return ["n_features", *(_field_names(kind) if kind else [])]
+
+
 def kind_of(names: Collection[str]) -> type[Map] | None:
-    """The kind of map whose fields are all among the names."""
+    """The kind of map that is stored under just these names."""
     kinds = (Affine, Log, Power, Quantile, UnitNorm)
-    return next((kind for kind in kinds if set(field_names(kind)) <= set(names)), None)
+    return next((kind for kind in kinds if set(stored_names(kind)) == set(names)), None)
 
 
-def encode(map: Map) -> dict[str, Tensor]:
-    values = {name: getattr(map, name) for name in field_names(type(map))}
+def encode(map: Map, n_features: int) -> dict[str, Tensor]:
+    values = {"n_features": n_features} | {
+        name: getattr(map, name) for name in _field_names(type(map))
+    }
     return {
         name: torch.from_numpy(np.array(_CODECS.get(name, _NUMBERS)[0](value), float, order="C"))
         for name, value in values.items()
@@ -46,7 +53,7 @@ def decode(tensors: Mapping[str, Tensor], inverse: bool) -> Map:
     """The map shares the memory of the tensors, which are on the CPU."""
     kind = kind_of(tensors)
     assert kind is not None
-    values = {name: _CODECS.get(name, _NUMBERS)[1](tensors[name]) for name in field_names(kind)}
+    values = {name: _CODECS.get(name, _NUMBERS)[1](tensors[name]) for name in _field_names(kind)}
     return kind(**values, inverse=inverse)
 
 

@@ -1,5 +1,6 @@
 """The part of a layer that holds its numbers: through casts, moves, checkpoints and broadcasts."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,11 +12,14 @@ from gpuscale.backends.torch.mapping import make_table, table_dtype
 from gpuscale.maps import Map
 from gpuscale.nn import state
 
+UNREAD = -1
+"""A version that no buffer has."""
+
 
 class Statistics(torch.nn.Module):
-    """The map's fields are float64 buffers, and are the truth. All else is worked out from them.
+    """Float64 buffers of the feature count and a map's fields, and what is worked out from them.
 
-    The tables are buffers too, outside `state_dict`, so that traced graphs read them.
+    Eager calls use `map`. Traced graphs read the tables, which are buffers outside `state_dict`.
     """
 
     n_features: Tensor
@@ -29,49 +33,50 @@ class Statistics(torch.nn.Module):
         """The feature count, or 0 where any will do."""
         self.table_names: dict[torch.dtype, str] = {}
         self.plans: dict[Any, Any] = {}
-        """What the layer's eager calls reuse until the buffers change."""
-        self._adopted: dict[str, Tensor] = {}
-        self._versions: list[int] | None = []
-        self._store("n_features", torch.tensor(n_features or 0, dtype=torch.float64))
+        """What eager calls reuse until the buffers change."""
+        self._values: dict[str, Tensor] = {}
+        self._read_at: int | None = UNREAD
+        self._store("n_features", torch.zeros((), dtype=torch.float64))
         if map is not None:
-            width = torch.tensor(n_features or 0, dtype=torch.float64, device="cpu")
-            self._adopt({"n_features": width, **state.encode(map)})
+            self._read(state.encode(map, n_features or 0))
+            self._fill_buffers()
 
     def notice_changes(self) -> None:
-        """Follow writes to the buffers, such as DistributedDataParallel's from rank 0."""
-        if self._versions is None or self._versions == self._read_versions():
+        """Follow a copy into all the buffers, such as DistributedDataParallel's from rank 0."""
+        if self._buffers["n_features"]._version == self._read_at or self._read_at is None:
             return
-        changed = self._adopt({name: self._buffers[name] for name in self._adopted})
-        # DDP then repeats its broadcast on every step, and reading a GPU's buffers waits for it.
-        if not changed and self.n_features.is_cuda and _is_distributed():
-            self._versions = None
+        if self._read({name: self._buffers[name] for name in self._values}):
+            self._fill_buffers()
+        elif self._read_at != UNREAD and self.n_features.is_cuda and _is_distributed():
+            # DDP repeats its broadcast on every step, and reading a GPU's buffers waits for it.
+            self._read_at = None
+        else:
+            self._read_at = self.n_features._version
 
-    def _read_versions(self) -> list[int]:
-        return [buffer._version for buffer in self._buffers.values()]
+    def _read(self, tensors: dict[str, Tensor]) -> bool:
+        """Build the map from stored values. Returns whether they differ from the last ones."""
+        values = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        if state.same(values, self._values):
+            return False
+        earlier, self.map = self.map, state.decode(values, self.invert)
+        self._values, self.width, self.plans = values, round(values["n_features"].item()), {}
+        if earlier is not None and (cuda := sys.modules.get("gpuscale.backends.cuda.tables")):
+            cuda.hand_over(earlier, self.map)
+        return True
 
-    def _adopt(self, tensors: dict[str, Tensor]) -> bool:
-        """Take the feature count and a map's fields. Returns whether they are news."""
-        tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-        changed = not state.same(tensors, self._adopted)
-        if changed:
-            self.map = state.decode(tensors, self.invert)
-            self.width = round(tensors["n_features"].item())
-            self._adopted, self.plans = tensors, {}
-            self._fill_buffers(self.map)
-        self._versions = self._read_versions()
-        return changed
-
-    def _fill_buffers(self, map: Map) -> None:
+    def _fill_buffers(self) -> None:
+        assert self.map is not None
         device = self.n_features.device
-        for name, tensor in self._adopted.items():
-            self._store(name, tensor.to(device))
-        roundings = {source: table_dtype(map, source) for source in NUMPY_DTYPES}
+        roundings = {source: table_dtype(self.map, source) for source in NUMPY_DTYPES}
         names = {dtype: f"table_{NUMPY_DTYPES[dtype]}" for dtype in roundings.values()}
-        for name in set(self._buffers) - {*self._adopted, *names.values()}:
+        for name in set(self._buffers) - {*self._values, *names.values()}:
             delattr(self, name)
+        for name, tensor in self._values.items():
+            self._store(name, tensor.to(device))
         for dtype, name in names.items():
-            self._store(name, make_table(map, dtype, device), persistent=False)
+            self._store(name, make_table(self.map, dtype, device), persistent=False)
         self.table_names = {source: names[dtype] for source, dtype in roundings.items()}
+        self._read_at = self.n_features._version
 
     @torch.inference_mode(False)  # Inference tensors do not count their versions.
     def _store(self, name: str, tensor: Tensor, persistent: bool = True) -> None:
@@ -84,11 +89,11 @@ class Statistics(torch.nn.Module):
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every cast and move of a module comes through here. Moves are followed, casts are not."""
-        unchanged = self._versions == self._read_versions()
+        current = self._read_at == self.n_features._version
         for name, buffer in self._buffers.items():
             moved = fn(buffer)
             self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-        self._versions, self.plans = self._read_versions() if unchanged else [], {}
+        self._read_at, self.plans = self.n_features._version if current else UNREAD, {}
         return self
 
     def _load_from_state_dict(
@@ -102,20 +107,19 @@ class Statistics(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         given = {
-            key.removeprefix(prefix): value
+            key.removeprefix(prefix): value.detach()
             for key, value in state_dict.items()
             if key.startswith(prefix)
         }
         kind = state.kind_of(given) if self.map is None else type(self.map)
-        names = ["n_features", *(state.field_names(kind) if kind else [])]
+        names = state.stored_names(kind)
         missing = [name for name in names if name not in given]
         missing_keys += [prefix + name for name in missing]
         unexpected_keys += [prefix + name for name in given if name not in names]
         if missing or kind is None:
             return
-        tensors = {name: given[name] for name in names}
-        width = tensors["n_features"]
-        if any(tensor.dtype != torch.float64 for tensor in tensors.values()):
+        width = given["n_features"]
+        if any(given[name].dtype != torch.float64 for name in names):
             error_msgs.append(f"{prefix}* were cast from float64, which ruins statistics.")
         elif self.width not in (0, round(width.item())):
             error_msgs.append(
@@ -125,20 +129,22 @@ class Statistics(torch.nn.Module):
         else:
             if local_metadata.get("assign_to_params_buffers"):
                 self._store("n_features", width)
-            # The buffers may hold anything, as after `to_empty`.
-            self._adopted = {}
-            self._adopt(tensors)
+            self._read({name: given[name] for name in names})
+            self._fill_buffers()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "plans": {}}
+        # A copy's buffers count their versions afresh.
+        current = self._read_at == self.n_features._version
+        return {**self.__dict__, "plans": {}, "_read_at": None if current else UNREAD}
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
-        super().__setstate__(values)
-        with torch.inference_mode(False):
-            for name, buffer in self._buffers.items():
-                if buffer.is_inference():
-                    self._buffers[name] = buffer.clone()
-        self._versions = []
+    @torch.inference_mode(False)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        for name, buffer in self._buffers.items():
+            if buffer.is_inference():
+                self._buffers[name] = buffer.clone()
+        if self._read_at is None:
+            self._read_at = self.n_features._version
 
 
 def _is_distributed() -> bool:

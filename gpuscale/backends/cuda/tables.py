@@ -32,10 +32,25 @@ def on_device(
 def _uploaded(map: Map, device: int, *dtypes: np.dtype[Any]) -> Array:
     key = ("cuda table", device, *dtypes)
     if key not in map.cache:
-        assert isinstance(map, Affine | Log | Power | Quantile)
-        table = map.table(*dtypes)
-        if isinstance(map, Affine):
-            table = np.concatenate([table.ravel(), map.output_range(*dtypes)])
         # Blocking, because the next call may be on another stream.
-        map.cache[key] = cupy.asarray(table, blocking=True)
+        map.cache[key] = cupy.asarray(_host_table(map, *dtypes), blocking=True)
     return map.cache[key]
+
+
+def _host_table(map: Map, *dtypes: np.dtype[Any]) -> np.ndarray:
+    assert isinstance(map, Affine | Log | Power | Quantile)
+    table = map.table(*dtypes)
+    if isinstance(map, Affine):
+        return np.concatenate([table.ravel(), map.output_range(*dtypes)])
+    return table
+
+
+def hand_over(old: Map, new: Map) -> None:
+    """Write a map's tables over those of one it replaces, which captured graphs still read."""
+    for key, held in old.cache.items():
+        if key[0] == "cuda table" and (table := _host_table(new, *key[2:])).shape == held.shape:
+            with held.device:
+                held.device.synchronize()
+                held.set(np.ascontiguousarray(table))
+                held.device.synchronize()
+            new.cache[key] = held
