@@ -20,6 +20,10 @@ Picker: TypeAlias = Callable[[Array, Array], Array]
 _FAR_RATIO = 1e30
 _FAR_LOG = 69.0
 
+# exp magnifies its argument's rounding by the argument, and log1p(t) by 1 / (1 + t).
+_STEEP_EXPONENT = 22.0
+_STEEP_LOG1P = -15 / 16
+
 # ndtri(p) / (2p - 1) as a ratio of polynomials in -log(p (1 - p)), highest power first:
 # a minimax fit for p >= NORMAL_TAIL / 2, with a relative error of 2.3e-7.
 _SCORE_ABOVE = (0.08727813273, 8.563599248, 62.33462194, 481.2923829, 2351.735334, 6179.12818)
@@ -49,6 +53,9 @@ class Ops:
     def refuse(self, outside: Array, x: Array) -> Array:
         """NaN where x is outside a domain."""
         return self.xp.where(outside, math.nan, x)
+
+    def doubt(self, condition: Callable[[], Array]) -> None:
+        """Told where a formula magnifies float32's roundings, for a backend that can retry."""
 
 
 def affine(
@@ -135,6 +142,7 @@ def _to_logs(ops: Ops, a: Array, origin: Table, base: Array = None) -> Array:
 def _from_logs(ops: Ops, u: Array, origin: Table, base: Array = None) -> Array:
     """The inverse of `_to_logs`, measured from whichever of its two origins cancels less."""
     offset, offset_low, anchor, anchor_low = origin
+    ops.doubt(lambda: abs(u) > _STEEP_EXPONENT)
 
     def from_offset() -> Array:
         if base is None:
@@ -156,9 +164,9 @@ def _from_logs(ops: Ops, u: Array, origin: Table, base: Array = None) -> Array:
     return ops.choose(abs(offset) < abs(anchor), from_offset, from_anchor)
 
 
-def log(ops: Ops, x: Array, table: Table, out: Array = None) -> Array:
+def log(ops: Ops, x: Array, table: Table) -> Array:
     """`maps.Log`."""
-    return ops.xp.multiply(_to_logs(ops, x, table[:4]), table[4], out=out)
+    return _to_logs(ops, x, table[:4]) * table[4]
 
 
 def log_inverse(ops: Ops, z: Array, table: Table) -> Array:
@@ -176,16 +184,22 @@ def _side(table: Table, pick: Picker | None) -> Table:
     return table[3:] if pick is None else list(map(pick, table[9:], table[3:9]))
 
 
-def power(ops: Ops, x: Array, table: Table, out: Array = None) -> Array:
+def power(ops: Ops, x: Array, table: Table) -> Array:
     """`maps.Power`."""
     pick = ops.picker(x < 0) if len(table) > 9 else None
     anchor, anchor_low, base, rate, gain, bias = _side(table, pick)
     # Not abs(x), whose slope at zero is zero.
     a = x if pick is None else pick(-x, x)
     u = _to_logs(ops, a, (table[0], table[1], anchor, anchor_low), base)
-    z = _over_rate(ops, ops.expm1, u, rate)
+
+    def expm1(t: Array) -> Array:
+        ops.doubt(lambda: t > _STEEP_EXPONENT)
+        return ops.expm1(t)
+
+    z = _over_rate(ops, expm1, u, rate)
     z *= gain
-    return ops.xp.add(z, bias, out=out)
+    z += bias
+    return z
 
 
 def power_inverse(ops: Ops, z: Array, table: Table) -> Array:
@@ -193,6 +207,7 @@ def power_inverse(ops: Ops, z: Array, table: Table) -> Array:
     anchor, anchor_low, base, rate, gain, bias = _side(table, pick)
 
     def log1p(t: Array) -> Array:
+        ops.doubt(lambda: t < _STEEP_LOG1P)
         # Short of infinity, which would spoil the correction.
         t = ops.clip(ops.refuse(t <= -1, t), -1, ops.xp.finfo(t.dtype).max)
         return _log_near_one(ops, t + 1, t)

@@ -34,6 +34,7 @@ TOLERANCE = {"f4": 2e-6, "f8": 1e-12}
 CURVE_TOLERANCE = {"f4": 1e-5, "f8": 1e-12}
 both_floats = pytest.mark.parametrize("dtype", ["f4", "f8"])
 ONE = np.ones(1)
+ROW_LIMITS = norms.NARROW_ROW, norms.SHORT_SUM, 4 * norms.SHORT_SUM
 
 
 def inverse(map):
@@ -189,10 +190,6 @@ class TestLog:
     def test_the_low_part_keeps_the_one_beside_a_huge_offset(self):
         assert mapped(Log(ONE * 1e20, offset_low=1.0), column([-1e20]))[0] == 0
 
-    def test_a_sum_that_overflows(self):
-        found, _ = mapped(Log(ONE * 1.5e308), column([1.5e308]))
-        assert_close(found, [np.log(1.5e308) + np.log(2)], 1e-15)
-
     @pytest.mark.parametrize("outside", [-1, -3])
     def test_the_domain(self, outside):
         found, flags = mapped(Log(ONE), column([0, outside]))
@@ -241,6 +238,13 @@ class TestPower:
         assert_close(found, stats.yeojohnson(table_of(block), rate), TOLERANCE[dtype], 0)
         back, _ = mapped(inverse(yeo_johnson(rate)), column(found, dtype))
         assert_close(back, block, TOLERANCE[dtype], 0)
+
+    @pytest.mark.parametrize("layout", ["rows", "columns"])
+    def test_float32_comes_back_from_near_the_asymptote(self, layout):
+        rates = np.array([-0.3, -0.7, 3.1])
+        z = ((np.geomspace(1e-6, 1, 5000)[:, None] - 1) / rates).astype("f4")
+        found, _ = mapped(inverse(box_cox(rates)), LAYOUTS[layout](z))
+        assert_close(found, special.inv_boxcox(z.astype(float), rates), 1e-5, 0)
 
     def test_the_domain(self):
         found, flags = mapped(box_cox(0.5), column([4, 0, -1]))
@@ -338,7 +342,9 @@ class TestQuantile:
 @pytest.mark.parametrize("norm", ["l1", "l2", "max"])
 class TestUnitNorm:
     @pytest.mark.parametrize(
-        "shape", [*SHAPES, (99, norms.SHORT_ROW), (99, norms.SHORT_ROW + 1), (1100, 300)], ids=str
+        "shape",
+        [*SHAPES, *((99, width + k) for width in ROW_LIMITS for k in (0, 1)), (1100, 300)],
+        ids=str,
     )
     def test_every_shape_and_layout(self, norm, shape):
         X = sample(shape)

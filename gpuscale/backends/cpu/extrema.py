@@ -10,7 +10,7 @@ from gpuscale.summaries import Extrema
 
 def _strip_extrema(block: np.ndarray, strip: Strip) -> np.ndarray:
     """Rows that all merge by fmax: the negated minimum, the maximum, and whether there is NaN."""
-    dtype = block.dtype if block.dtype.kind == "i" else float_for(block.dtype)
+    dtype = float_for(block.dtype)
     lows, highs, gaps = [], [], []
     for tile in strip.tiles(block):
         x = tile.astype(dtype, copy=False)
@@ -19,14 +19,14 @@ def _strip_extrema(block: np.ndarray, strip: Strip) -> np.ndarray:
         high = strip.reduce(np.maximum, x)
         gaps.append(np.isnan(high))
         highs.append(strip.reduce(np.fmax, x) if np.count_nonzero(gaps[-1]) else high)
-    lanes = np.array([reduce(np.fmin, lows), reduce(np.fmax, highs), reduce(np.fmax, gaps)], float)
-    lanes[0] *= -1
+    lanes = np.array([-reduce(np.fmin, lows), reduce(np.fmax, highs), reduce(np.fmax, gaps)])
     return strip.finish(np.fmax, lanes)
 
 
 def extrema(block: np.ndarray) -> Extrema:
     (block,) = arrange(block)
-    low, high, gaps = summarise(partial(_strip_extrema, block), block, np.fmax, LARGE)
+    work = partial(_strip_extrema, block)
+    low, high, gaps = summarise(work, block, np.fmax, LARGE).astype(np.float64)
     # Adding to zero turns -0.0 into 0.0: fmin and fmax may return either.
     found = Extrema(block.shape[0] * block.shape[2], gaps > 0, 0.0 - low, 0.0 + high)
     return found.require_finite()

@@ -1,7 +1,7 @@
 """Applies a map tile by tile, and notes what it met on the way."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,10 +10,9 @@ from gpuscale import formulas
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
 from gpuscale.backends.cpu.norms import apply_unit_norm
-from gpuscale.backends.cpu.ops import NumpyOps
+from gpuscale.backends.cpu.ops import NumpyOps, TrialOps
 from gpuscale.backends.cpu.tiles import LARGE, SMALL, Cut, Strip, arrange, run_strips
 from gpuscale.maps import (
-    FLOAT32,
     FLOAT64,
     NORMAL_LIMIT,
     Affine,
@@ -27,8 +26,11 @@ from gpuscale.maps import (
 Kernel: TypeAlias = Callable[[NumpyOps, np.ndarray, Any], np.ndarray]
 """Maps one tile of a strip. It may put the result in its third argument, unless that is None."""
 
-LARGEST_EXPONENTIAL = 2.0**32
-"""exp magnifies the rounding of its argument, beyond float32's tolerance for larger results."""
+_CURVES: dict[type, tuple[Callable[..., np.ndarray], ...]] = {
+    Log: (formulas.log, formulas.log_inverse),
+    Power: (formulas.power, formulas.power_inverse),
+}
+
 RANKER_QUANTILES = 1 << 17
 """Quantiles that one strip searches, so that its tables stay in cache."""
 CACHED_QUANTILES = 1 << 20
@@ -49,7 +51,7 @@ def _affine_kernel(map: Affine, precision: np.dtype, strip: Strip) -> Kernel:
         # Each step is a sweep of the tile: skip those that move no result by a rounding of 1.
         low[abs(low) * abs(span) <= abs(scale) * np.finfo(precision).eps] = 0
         steps = zip((shrink, center, low), (1, 0, 0), strict=True)
-        rows = [None if np.all(row == idle) else row for row, idle in steps]
+        rows = [row if np.count_nonzero(row != idle) else None for row, idle in steps]
         clipping = {"clip": clip} if map.clip and not map.inverse else {}
         return [*rows, scale], {"span": span, "bias": bias, **clipping}
 
@@ -60,20 +62,21 @@ def _affine_kernel(map: Affine, precision: np.dtype, strip: Strip) -> Kernel:
 
 
 def _curve_kernel(map: Log | Power, precision: np.dtype, strip: Strip) -> Kernel:
-    table = list(strip.spread(_cached(map, (precision,), lambda: map.table(precision))))
-    if isinstance(map, Log) and not map.inverse:
-        return lambda ops, x, out: formulas.log(ops, x, table, out)
-    formula: Any = (
-        formulas.log_inverse
-        if isinstance(map, Log)
-        else (formulas.power_inverse if map.inverse else formulas.power)
-    )
+    def table_in(dtype: np.dtype) -> Any:
+        return _cached(map, (dtype,), lambda: map.table(dtype))
+
+    formula, table = _CURVES[type(map)][map.inverse], list(strip.spread(table_in(precision)))
+    if precision == FLOAT64:
+        return lambda ops, x, out: formula(ops, x, table)
 
     def kernel(ops: NumpyOps, x: np.ndarray, out: Any) -> np.ndarray:
-        z = formula(ops, x, table)
-        if precision == FLOAT32 and np.count_nonzero(large := abs(z) > LARGEST_EXPONENTIAL):
-            precise = _curve_kernel(map, FLOAT64, strip)(ops, x.astype(FLOAT64), None)
-            return np.where(large, precise, z)
+        trial = TrialOps()
+        z = formula(trial, x, table)
+        if trial.doubts:
+            again = np.flatnonzero(reduce(np.logical_or, trial.doubts))
+            features = strip.features.start + again // x.shape[3] % x.shape[2]
+            exact = table_in(FLOAT64).take(features, axis=1)
+            z.put(again, formula(ops, x.take(again).astype(FLOAT64), exact))
         return z
 
     return kernel

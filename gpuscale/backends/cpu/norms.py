@@ -1,35 +1,40 @@
 """`maps.UnitNorm`: each task sums some whole rows, tile by tile, and then divides them."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gpuscale import formulas
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, row_spans, spans
-from gpuscale.maps import UnitNorm
+from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, TILE, row_spans, spans
+from gpuscale.maps import FLOAT32, FLOAT64, UnitNorm
 
-SHORT_ROW = 32
+NARROW_ROW = 6
+"""Up to this many features, NumPy's loop is faster down the columns even of row-major data."""
+SHORT_SUM = 32
 """Up to this many terms, a running float32 sum is accurate enough."""
-_TRUSTED = {np.dtype(np.float32): (1e-30, 1e38), np.dtype(np.float64): (1e-290, 1e308)}
+_SUMS_AT_ONCE = 4
+"""Along a contiguous axis, einsum keeps at least this many running sums."""
+_TRUSTED = {FLOAT32: (1e-30, 1e38), FLOAT64: (1e-290, 1e308)}
 """Sums that neither overflowed nor lost terms to underflow."""
 
 
-def _totals(tile: np.ndarray, norm: str) -> np.ndarray:
-    """Each row's largest magnitude, sum of magnitudes or sum of squares, as (outer, inner)."""
-    short, by_row = tile.shape[1] <= SHORT_ROW, tile.shape[2] == 1
+def _totals(tile: np.ndarray, norm: str, order: Any) -> np.ndarray:
+    """The largest magnitude, or the sum of magnitudes or squares, over the first axis."""
+    contiguous = tile.strides[0] == tile.itemsize
+    short = len(tile) <= SHORT_SUM * (_SUMS_AT_ONCE if contiguous else 1)
     if norm == "max":
         # NumPy is slow to reduce along a short axis that is contiguous.
-        by_feature = tile.swapaxes(0, 1)
-        return np.abs(by_feature, order="C" if short else "K").max(axis=0)
-    if short and norm == "l2":
-        return np.einsum("ofi,ofi->oi", tile, tile)
-    terms = np.abs(tile) if norm == "l1" else np.square(tile)
+        return np.abs(tile, order="C" if len(tile) <= SHORT_SUM else order).max(axis=0)
+    if short and norm == "l2" and order == "K":
+        return np.einsum("foi,foi->oi", tile, tile)
+    terms = (np.abs if norm == "l1" else np.square)(tile, order=order)
     if short:
-        return np.einsum("ofi->oi", terms)
+        return np.einsum("foi->oi", terms)
     # Along a contiguous axis NumPy adds pairwise.
-    return terms.sum(axis=1, dtype=None if by_row else np.float64)
+    return terms.sum(axis=0, dtype=None if terms.strides[0] == terms.itemsize else FLOAT64)
 
 
 def _normalise(
@@ -41,29 +46,31 @@ def _normalise(
     rows: tuple[slice, slice],
 ) -> bool:
     """Returns whether the rows are finite."""
-    x, z = block[rows[0], :, rows[1]], out[rows[0], :, rows[1]]
+    x, z = (each[rows[0], :, rows[1]].swapaxes(0, 1) for each in (block, out))
+    order: Any = "C" if len(x) <= NARROW_ROW and x.shape[2] == 1 else "K"
     parts = [
-        _totals(x[:, features].astype(precision, copy=False), norm)
-        for features in spans(x.shape[1], width)
+        _totals(x[features].astype(precision, copy=False), norm, order)
+        for features in spans(len(x), width)
     ]
     merge = np.maximum if norm == "max" else np.add
-    total = parts[0] if len(parts) == 1 else merge.reduce(parts, dtype=np.float64)
+    total = parts[0] if len(parts) == 1 else merge.reduce(parts, dtype=FLOAT64)
     least, most = _TRUSTED[precision]
+    trusted = (total >= least) & (total <= most)
     norms = (np.sqrt(total) if norm == "l2" else total).astype(precision, copy=False)
-    if total.min() >= least and total.max() <= most:
-        np.divide(x, norms[:, None], out=z)
+    if np.count_nonzero(trusted) == trusted.size:
+        np.divide(x, norms, out=z, order=order)
         return True
-    outer, inner = np.nonzero(~((total >= least) & (total <= most)))
+    # The other rows are divided by 1 at first, so that an in-place call still has them.
+    outer, inner = np.divmod(np.flatnonzero(~trusted), x.shape[2])
     norms[outer, inner] = 1
+    np.divide(x, norms, out=z, order=order)
     finite = True
-    # Dividing by 1 first copies these rows, which an in-place call then still has.
-    np.divide(x, norms[:, None], out=z)
-    for some in spans(len(outer), max(1, LARGE_TILE // x.shape[1])):
-        hard = x[outer[some], :, inner[some]]
+    for some in spans(len(outer), TILE // len(x)):
+        hard = x[:, outer[some], inner[some]]
         if hard.any():
             finite &= bool(np.isfinite(hard).all())
-            hard = formulas.unit_norm(NumpyOps(), hard.astype(np.float64), norm, axis=1)
-            z[outer[some], :, inner[some]] = hard
+            hard = formulas.unit_norm(NumpyOps(), hard.astype(FLOAT64), norm, axis=0)
+            z[:, outer[some], inner[some]] = hard
     return finite
 
 

@@ -75,3 +75,19 @@ class NumpyOps(Ops):
             return x
         self.refused = True
         return super().refuse(outside, x)
+
+
+class TrialOps(NumpyOps):
+    """For a first try in float32: notes the values to work out again in float64."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.doubts: list[np.ndarray] = []
+
+    def doubt(self, condition: Callable[[], Array]) -> None:
+        if np.count_nonzero(doubted := condition()):
+            self.doubts.append(doubted)
+
+    def refuse(self, outside: Array, x: Array) -> Array:
+        self.doubt(lambda: outside)
+        return x

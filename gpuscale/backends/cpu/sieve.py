@@ -181,7 +181,7 @@ def _sample_ends(
 def sieve_quantiles(
     block: np.ndarray, levels: Levels, center: Floats | None, budget: int, margin: float = MARGIN
 ) -> Floats:
-    """Takes as many passes over an arranged block as it needs to hold no more than `budget` bytes."""
+    """For an arranged block: as many passes as it takes to hold only `budget` bytes."""
     # The values are held twice while a column's pieces are joined.
     most = budget / (2 * block.size * ranked_dtype(block, center).itemsize)
     bracket, shares = bracket_levels(levels, block.shape[0] * block.shape[2], most)

@@ -102,9 +102,9 @@ class Strip:
     def lay_out(self, values: np.ndarray) -> np.ndarray:
         """`spread`, for values that cover this strip's features alone."""
         values = values[..., None, :, None]
-        if self.fold > 1:
-            values = values.repeat(self.inner or 1, axis=-1).repeat(self.fold, axis=-3)
-        return values
+        if self.inner and self.inner > 1:
+            values = values.repeat(self.inner, axis=-1)
+        return values.repeat(self.fold, axis=-3) if self.fold > 1 else values
 
     def reduce(self, ufunc: np.ufunc, tile: np.ndarray, dtype: Any = None) -> np.ndarray:
         """The fast part of a reduction over rows. The lanes of a strip's tiles can be combined."""
@@ -121,9 +121,19 @@ class Strip:
 
     def finish(self, ufunc: np.ufunc, lanes: np.ndarray) -> np.ndarray:
         """Lanes, with any leading axes, reduced to one value for each feature."""
-        # Along a contiguous axis NumPy is fast, and adds pairwise.
-        by_feature = np.ascontiguousarray(lanes.swapaxes(-3, -2))
-        return ufunc.reduce(by_feature, axis=(-2, -1))
+        if self.fold > lanes.shape[-2]:
+            # NumPy is fast along the contiguous axis, if it is long, and adds pairwise there.
+            return ufunc.reduce(np.ascontiguousarray(lanes.swapaxes(-3, -2)), axis=(-2, -1))
+        return ufunc.reduce(lanes, axis=(-3, -1))
+
+
+def _fold(rows: int, row_size: int) -> int:
+    """Rows to fold into one; if possible a number that leaves none over."""
+    if rows * row_size <= LANES:
+        return 1
+    # Folding pays once the parameters laid out for it are used several times.
+    most = max(1, min(LANES // row_size, rows // 16))
+    return next((fold for fold in range(most, most // 2, -1) if rows % fold == 0), most)
 
 
 @lru_cache(maxsize=64)
@@ -136,14 +146,13 @@ def strips(shape: tuple[int, int, int], cut: Cut = SMALL) -> tuple[Strip, ...]:
     else:
         length, lane = inner, inner
         width = min(features, cut.features, max(LANES, cut.values // outer) // inner)
-        # Folding pays once the parameters laid out for it are used several times.
-        fold = max(1, min(LANES // (width * inner), outer // 16)) if width == features else 1
+        fold = _fold(outer, width * inner) if width == features else 1
     rows = [
         (slice(groups.start * fold, groups.stop * fold), along)
         for groups, along in row_spans(outer // fold, inner, cut.values // (fold * width))
     ]
     # Short strips where there are few tiles, so that several threads still have work.
-    per_strip = min(STRIP_TILES, outer * features * inner // (8 * cut.values))
+    per_strip = min(STRIP_TILES, max(2, outer * features * inner // (8 * cut.values)))
     found = [
         Strip(columns, tuple(rows[tiles]), fold, lane)
         for tiles, columns in product(spans(len(rows), per_strip), spans(features, width))
