@@ -60,7 +60,7 @@ class _Lazy(Stream):
         data = read(stand_in, replace(reading, device="cpu"))
         assert isinstance(data, Dense)
         self.stand_in = data
-        super()._adopt(Layout(data.n_features, data.names, data.frame_columns, data.is_vector))
+        super()._adopt(Layout.of(data))
 
     @abstractmethod
     def _blocks(self) -> list[Any]:

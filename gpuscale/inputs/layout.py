@@ -5,6 +5,7 @@ from typing import Generic
 
 import numpy as np
 
+from gpuscale.inputs.base import Data
 from gpuscale.inputs.integers import witnesses
 from gpuscale.sources.base import S
 
@@ -15,8 +16,13 @@ class Layout:
     names: np.ndarray | None
     frame_columns: np.ndarray | None
     is_vector: bool
+    is_sparse: bool
     suspects: dict[int, np.ndarray] = field(default_factory=dict)
     """Witnesses for each column of integers that float64 may be too coarse for."""
+
+    @classmethod
+    def of(cls, data: Data) -> "Layout":
+        return cls(data.n_features, data.names, data.frame_columns, data.is_vector, data.is_sparse)
 
     def merge(self, other: "Layout") -> "Layout":
         if self.n_features != other.n_features:

@@ -116,7 +116,7 @@ class Pass:
 
     def _layout_of(self, data: Data) -> Layout:
         suspects = data.suspect_integers() if self.is_first and isinstance(data, Dense) else {}
-        return Layout(data.n_features, data.names, data.frame_columns, data.is_vector, suspects)
+        return replace(Layout.of(data), suspects=suspects)
 
 
 def _blocks_of(data: Data, work: Work) -> Iterator[Array | None]:
@@ -160,7 +160,8 @@ class Stream(Data):
 
     def _adopt(self, layout: Layout) -> None:
         self.n_features, self.names = layout.n_features, layout.names
-        self.frame_columns, self.is_vector = layout.frame_columns, layout.is_vector
+        self.frame_columns = layout.frame_columns
+        self.is_vector, self.is_sparse = layout.is_vector, layout.is_sparse
 
     def source(self, work: Work, sample_weight: Any = None) -> Source:
         if sample_weight is not None:

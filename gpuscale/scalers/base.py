@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -220,6 +221,18 @@ class Transformer(  # type: ignore[call-arg]
 
         return ScalerLayer(self, invert)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted scaler as versioned JSON with exact floats, for `gpuscale.load`.
+
+        Parameters
+        ----------
+        path : str or path
+            Replaced in one step, and only if all went well. The limit on its size is 256 MiB.
+        """
+        from gpuscale.io.files import save
+
+        save(self, path)
+
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the output's columns: with `columns`, those passed through as well."""
         frame_columns = getattr(self, "_frame_columns", None)
@@ -264,7 +277,6 @@ class Transformer(  # type: ignore[call-arg]
         data = self._open_for_fit(X)
         if data.is_vector and (y is not None or not self._takes_vectors):
             raise reshape_error("1D")
-        self._check_fit_input(data)
         if resume:
             check_features(self, data, self._width())
         try:
@@ -273,6 +285,7 @@ class Transformer(  # type: ignore[call-arg]
                 fitted = learn(source)
         except BadColumnError as error:
             raise with_name(error, data) from None
+        self._check_fit_input(data)  # Only now is it known what batches hold.
         fitted["backend_"] = source.backend_name
         if not resume:
             if self.columns is not None and data.frame_columns is None:
