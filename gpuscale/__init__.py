@@ -1,6 +1,7 @@
 """Feature scaling at memory speed: on the GPU through CuPy, and on the CPU through NumPy."""
 
 from gpuscale.backends.report import show_config
+from gpuscale.comparison.report import compare
 from gpuscale.functions import (
     log_transform,
     mad_scale,
@@ -12,6 +13,8 @@ from gpuscale.functions import (
     robust_scale,
     scale,
 )
+from gpuscale.io.conversion import from_sklearn
+from gpuscale.io.files import load
 from gpuscale.scalers.log import LogTransformer
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.maxabs import MaxAbsScaler
@@ -32,6 +35,9 @@ __all__ = [
     "QuantileTransformer",
     "RobustScaler",
     "StandardScaler",
+    "compare",
+    "from_sklearn",
+    "load",
     "log_transform",
     "mad_scale",
     "maxabs_scale",

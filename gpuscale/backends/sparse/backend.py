@@ -43,14 +43,10 @@ class SparseBackend(Backend):
             return [function(item) for item in items]
 
     def _each_group(
-        self, function: Callable[[Array, Padding], R], block: SparseBlock, overhead: int = 0
+        self, function: Callable[[Padding], R], block: SparseBlock, overhead: int = 0
     ) -> list[R]:
-        """Calls the function with the numbers of some lines, on the host, and their padding."""
         groups = similar_lines(block.xp, block.indptr, self.entries, overhead)
-        return self._each(
-            lambda lines: function(move(lines, None), Padding(block.xp, block.indptr, lines)),
-            groups,
-        )
+        return self._each(lambda lines: function(Padding(block.xp, block.indptr, lines)), groups)
 
     def extrema(self, block: SparseBlock) -> Extrema:
         block = block.compressed(by_rows=False)
@@ -58,7 +54,8 @@ class SparseBackend(Backend):
         minimum, maximum = np.full((2, features), np.nan)
         has_nan = np.zeros(features, bool)
 
-        def find(columns: Counts, padding: Padding) -> None:
+        def find(padding: Padding) -> None:
+            columns = move(padding.lines, None)
             values = padding.gather(block.data, np.nan)
             present = values == values
             has_nan[columns] = move((padding.stored & ~present).any(axis=1), None)
@@ -85,7 +82,8 @@ class SparseBackend(Backend):
             totals = parts.sum(axis=1)[:, None]
             zeros[:] = total
 
-        def find(columns: Counts, padding: Padding) -> None:
+        def find(padding: Padding) -> None:
+            columns = move(padding.lines, None)
             values = padding.gather(block.data, np.nan).astype(FLOAT64, copy=False)
             present = values == values
             has_nan[columns] = move((padding.stored & ~present).any(axis=1), None)
@@ -112,7 +110,8 @@ class SparseBackend(Backend):
         at_zero = np.zeros(block.shape[1]) if center is None else abs(center)
         quantiles = np.tile(at_zero, (len(levels.numerators), 1))
 
-        def find(columns: Counts, padding: Padding) -> None:
+        def find(padding: Padding) -> None:
+            columns = move(padding.lines, None)
             values = padding.gather(block.data, np.nan)
             if center is not None:
                 values = abs(values - xp.asarray(center[columns])[:, None])
@@ -186,7 +185,7 @@ class SparseBackend(Backend):
         return self._each(work, block.runs(self.entries))
 
     def _normalize(self, map: UnitNorm, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
-        def work(rows: Counts, padding: Padding) -> Flags:
+        def work(padding: Padding) -> Flags:
             values = padding.gather(block.data, 0.0)
             padded = values[:, :, None]
             flags = self.dense.apply(map, padded, padded, check)
@@ -196,7 +195,8 @@ class SparseBackend(Backend):
         return self._each_group(work, block)
 
     def _rank(self, map: Quantile, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
-        def work(columns: Counts, padding: Padding) -> Flags:
+        def work(padding: Padding) -> Flags:
+            columns = move(padding.lines, None)
             values = padding.gather(block.data, np.nan)
             some, padded = replace(map, quantiles=map.quantiles[:, columns]), values[None]
             flags = self.dense.apply(some, padded, padded, check)

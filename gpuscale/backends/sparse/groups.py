@@ -28,7 +28,7 @@ class Padding:
         starts = indptr[lines][:, None]
         lengths = indptr[lines + 1][:, None] - starts
         offsets = xp.arange(int(lengths.max()))
-        self.xp = xp
+        self.xp, self.lines = xp, lines
         self.stored = offsets < lengths
         self.positions = (starts + offsets) * self.stored
 

@@ -1,0 +1,63 @@
+"""A comparison as a grid of histograms."""
+
+import textwrap
+from collections.abc import Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from gpuscale.comparison.outcome import Histogram, Outcome
+from gpuscale.comparison.tables import label
+
+PANEL_INCHES = (2.4, 0.85)
+MARGIN_INCHES = (1.5, 0.4)
+
+
+def draw(groups: Sequence[Sequence[tuple[Outcome, Histogram | None]]], note: str) -> Figure:
+    """One column of panels for each group, and one row for each scaler."""
+    rows, columns = len(groups[0]), len(groups)
+    width, height = np.multiply(PANEL_INCHES, (columns, rows)) + MARGIN_INCHES
+    figure, grid = plt.subplots(
+        rows,
+        columns,
+        figsize=(width, height),
+        squeeze=False,
+        layout=ConstrainedLayoutEngine(w_pad=0.15),
+    )
+    for panels, group in zip(grid.T, groups, strict=True):
+        panels[0].set_title(textwrap.fill(label(group[0][0].column), 26), parse_math=False)
+        for panel, (outcome, histogram) in zip(panels, group, strict=True):
+            _draw_panel(panel, outcome, histogram)
+    for panel, (outcome, _) in zip(grid[:, 0], groups[0], strict=True):
+        panel.set_ylabel(label(outcome.scaler), rotation=0, ha="right", parse_math=False)
+    if note:
+        figure.supxlabel(note, size="small")
+    return figure
+
+
+def _draw_panel(panel: Axes, outcome: Outcome, histogram: Histogram | None) -> None:
+    panel.set(xlim=(0, 1), xticks=[], yticks=[])
+    panel.spines[["left", "right", "top"]].set_visible(False)
+    if histogram is None:
+        panel.spines["bottom"].set_visible(False)
+        reason = label(outcome.reason).partition(". ")[0]
+        text = textwrap.fill(reason, 36, max_lines=3)
+        panel.text(0.5, 0.5, text, ha="center", va="center", size="small", parse_math=False)
+        return
+    # A bin that holds a lone outlier must still show.
+    counts = histogram.counts
+    heights = np.where(counts > 0, np.maximum(counts / counts.max(), 0.04), 0)
+    panel.stairs(heights, np.linspace(0, 1, len(counts) + 1), fill=True)
+    panel.set_xticks([0, 1], _end_labels(histogram), size="small")
+    for tick, side in zip(panel.get_xticklabels(), ("left", "right"), strict=True):
+        tick.set(horizontalalignment=side)
+
+
+def _end_labels(histogram: Histogram) -> list[str]:
+    """The lowest and the highest value, with enough digits to tell them apart."""
+    ends = histogram.lowest, histogram.highest
+    choices = [[f"{end:.{digits}g}" for end in ends] for digits in range(4, 18)]
+    return next((labels for labels in choices if labels[0] != labels[1]), choices[0])

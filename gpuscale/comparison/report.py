@@ -1,0 +1,197 @@
+"""`compare`, and the report that it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from sklearn.base import clone
+
+from gpuscale.backends.dispatch import move
+from gpuscale.comparison.outcome import Histogram, Outcome, measure
+from gpuscale.comparison.tables import as_html, as_text
+from gpuscale.errors import BadColumnError
+from gpuscale.inputs.base import Reading
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.readers import read
+from gpuscale.scalers.base import Transformer
+from gpuscale.scalers.features import column_names
+from gpuscale.scalers.log import LogTransformer
+from gpuscale.scalers.mad import MADScaler
+from gpuscale.scalers.maxabs import MaxAbsScaler
+from gpuscale.scalers.minmax import MinMaxScaler
+from gpuscale.scalers.normalizer import Normalizer
+from gpuscale.scalers.power import PowerTransformer
+from gpuscale.scalers.quantile import QuantileTransformer
+from gpuscale.scalers.robust import RobustScaler
+from gpuscale.scalers.standard import StandardScaler
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Name: TypeAlias = str | int
+Result: TypeAlias = tuple[Outcome, Histogram | None]
+
+COLUMNS_PLOTTED = 8
+
+
+class Comparison:
+    """The result of `compare`. It shows as a table in a terminal and in a notebook.
+
+    Attributes
+    ----------
+    rows : list of Outcome
+        One for each column and scaler. `pandas.DataFrame(comparison.rows)` makes a frame of them.
+    """
+
+    def __init__(self, results: dict[Name, list[Result]]) -> None:
+        self._results = results
+        self._groups = [[outcome for outcome, _ in group] for group in results.values()]
+        self.rows = [outcome for group in self._groups for outcome in group]
+
+    def __repr__(self) -> str:
+        return as_text(self._groups)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._groups)
+
+    def plot(self, columns: Sequence[Name] | None = None) -> "Figure":
+        """Draw the distributions side by side: a histogram for each column and scaler.
+
+        Parameters
+        ----------
+        columns : list of str or int, optional
+            The columns to draw, as the table names them. By default, the first eight.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        try:
+            from gpuscale.comparison.picture import draw
+        except ModuleNotFoundError as error:
+            raise ImportError("plot needs matplotlib: pip install 'gpuscale[plot]'") from error
+
+        names, note = list(self._results), ""
+        if columns is None and len(names) > COLUMNS_PLOTTED:
+            note = f"The first {COLUMNS_PLOTTED} of {len(names)} columns. Choose with columns=."
+        chosen = column_names([columns] if isinstance(columns, str | int) else columns)
+        if unknown := [name for name in chosen or () if name not in self._results]:
+            raise ValueError(f"The comparison has no columns {unknown}.")
+        return draw([self._results[name] for name in chosen or names[:COLUMNS_PLOTTED]], note)
+
+
+def compare(
+    X: Any,
+    scalers: Mapping[str, Transformer] | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    channel_axis: int | None = None,
+) -> Comparison:
+    """Try every scaler on every column, to help choose one.
+
+    For each pair it gives the output's skew, its largest magnitude, its share of outliers (beyond
+    Tukey's fences) and the share at its commonest value; or the reason the scaler cannot apply.
+
+    Parameters
+    ----------
+    X : array, tensor or frame of shape (n_samples, n_features)
+        Dense data in memory. It is not changed.
+    scalers : dict of label to scaler, optional
+        Scalers to try instead of the usual ones. Copies of them are fitted.
+    columns : list of str, optional
+        The frame columns to look at.
+    channel_axis : int, optional
+        The axis that holds the features. Required above 2-D.
+
+    Returns
+    -------
+    Comparison
+        A table to print or display, with `rows` for the numbers and `plot()` for the picture.
+
+    Examples
+    --------
+    >>> from gpuscale import LogTransformer, compare
+    >>> compare([0, 1, 1, 3, 7, 63], {"log2": LogTransformer(base=2)})
+    column 0
+      scaler           skew    largest   outliers  commonest
+      unscaled         1.75         63      16.7%      33.3%
+      log2             0.98          6      16.7%      33.3%
+    """
+    names, table = _read_table(X, Reading("compare", "auto", channel_axis, column_names(columns)))
+    candidates = _usual_scalers(len(table)) if scalers is None else scalers
+    results = {
+        name: [measure(name, "unscaled", values.astype(np.float64))]
+        for name, values in zip(names, table.T, strict=True)
+    }
+    for label, scaler in candidates.items():
+        scaled_column = _scaling(scaler, table, names)
+        for place, name in enumerate(names):
+            values = scaled_column(place)
+            if isinstance(values, str):
+                results[name].append((Outcome(name, label, reason=values), None))
+            else:
+                results[name].append(measure(name, label, values.astype(np.float64).ravel()))
+    return Comparison(results)
+
+
+def _usual_scalers(rows: int) -> dict[str, Transformer]:
+    levels = min(rows, QuantileTransformer().n_quantiles)
+    return {
+        "min-max": MinMaxScaler(),
+        "max-abs": MaxAbsScaler(),
+        "standard": StandardScaler(),
+        "robust": RobustScaler(),
+        "MAD": MADScaler(),
+        "L2 normalizer": Normalizer(),
+        "log": LogTransformer(),
+        "Box-Cox": PowerTransformer(method="box-cox"),
+        "Yeo-Johnson": PowerTransformer(),
+        "quantile, uniform": QuantileTransformer(n_quantiles=levels),
+        "quantile, normal": QuantileTransformer(n_quantiles=levels, output_distribution="normal"),
+    }
+
+
+def _read_table(X: Any, reading: Reading) -> tuple[list[Name], np.ndarray]:
+    """The columns' names, and their values on the host as (rows, columns)."""
+    data = read(X, reading)
+    if not isinstance(data, Dense):
+        raise TypeError(
+            f"compare needs dense data in memory, not {type(X).__name__}: pass some of its rows "
+            "or columns as an array."
+        )
+    if reading.columns is not None and data.frame_columns is None:
+        raise ValueError("The 'columns' parameter needs X to be a frame.")
+    with data.scope():
+        block = move(data.as_block(data.array), None)
+    names = range(data.n_features) if data.names is None else data.names
+    return list(reading.columns or names), block.transpose(0, 2, 1).reshape(-1, data.n_features)
+
+
+def _scaling(
+    scaler: Transformer, table: np.ndarray, names: list[Name]
+) -> Callable[[int], np.ndarray | str]:
+    """A function from a column's position to its scaled values, or to why there are none."""
+    scaler = clone(scaler).set_params(copy=True, columns=None, channel_axis=None)
+    scaler.set_output(transform="default")
+    if isinstance(scaler, Normalizer):
+        try:
+            rows = scaler.fit_transform(table)
+        except BadColumnError as error:
+            reason = _reason(error, f" in column {names[int(error.column)]}")
+            return lambda place: reason
+        return lambda place: rows[:, place]
+
+    # Each column by itself, so that one that a scaler refuses does not hide the others.
+    def scaled(place: int) -> np.ndarray | str:
+        try:
+            return np.asarray(scaler.fit_transform(table[:, place]))
+        except BadColumnError as error:
+            return _reason(error)
+
+    return scaled
+
+
+def _reason(error: BadColumnError, where: str = "") -> str:
+    """The error's problem and the first sentence of its advice, which is enough for a table."""
+    advice = error.fix.partition(". ")[0].removesuffix(".")
+    return f"Cannot take {error.problem}{where}. {advice}."

@@ -1,0 +1,104 @@
+"""Taking over a fitted scikit-learn scaler."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn import preprocessing
+from sklearn.utils.validation import check_is_fitted
+
+from gpuscale.inputs.readers import host_array
+from gpuscale.io.schema import SCHEMAS
+from gpuscale.scalers.base import Transformer
+from gpuscale.scalers.power import PowerTransformer
+from gpuscale.stats.power.curves import plain
+
+COUNTERPARTS = {
+    getattr(preprocessing, name): schema.scaler
+    for name, schema in SCHEMAS.items()
+    if hasattr(preprocessing, name)
+}
+_COPIED = (
+    "n_features_in_",
+    "feature_names_in_",
+    "n_quantiles_",
+    "_sklearn_output_config",
+    "_metadata_request",
+)
+_VECTORS = (
+    "center_",
+    "data_max_",
+    "data_min_",
+    "data_range_",
+    "lambdas_",
+    "max_abs_",
+    "mean_",
+    "min_",
+    "references_",
+    "scale_",
+    "var_",
+)
+_LARGEST_LOG = float(np.log(np.finfo(np.float32).max))
+"""scikit-learn does not keep the training range, so float32 input may reach anywhere."""
+
+
+def from_sklearn(fitted: Any) -> Transformer:
+    """Make the gpuscale counterpart of a fitted scikit-learn scaler, without the data.
+
+    Parameters
+    ----------
+    fitted : scikit-learn scaler
+        A fitted MinMaxScaler, MaxAbsScaler, StandardScaler, RobustScaler, Normalizer,
+        PowerTransformer or QuantileTransformer. It is neither changed nor referred to.
+
+    Returns
+    -------
+    A scaler with the same parameters, statistics, feature names and `set_output` setting.
+
+    Examples
+    --------
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> from gpuscale import from_sklearn
+    >>> from_sklearn(StandardScaler().fit([[8], [12]])).transform([[14]])
+    array([[2.]])
+    """
+    if type(fitted) not in COUNTERPARTS:
+        raise TypeError(
+            f"from_sklearn takes scikit-learn's {', '.join(c.__name__ for c in COUNTERPARTS)}, "
+            f"and no subclass. Got {type(fitted).__module__}.{type(fitted).__name__}."
+        )
+    check_is_fitted(fitted)
+    scaler = COUNTERPARTS[type(fitted)](**copy.deepcopy(fitted.get_params()))
+    for name, value in vars(fitted).items():
+        if name in _COPIED:
+            setattr(scaler, name, copy.deepcopy(value, {id(fitted): scaler}))
+        elif name in _VECTORS:
+            setattr(scaler, name, None if value is None else _floats(value))
+        elif name == "n_samples_seen_":
+            count = np.array(value.tolist() if hasattr(value, "tolist") else value)
+            setattr(scaler, name, count[()])
+        elif name == "quantiles_":
+            # Rounding can leave scikit-learn's quantiles a last bit out of order.
+            setattr(scaler, name, np.maximum.accumulate(_floats(value)))
+    scaler.backend_ = "cpu"
+    if isinstance(scaler, PowerTransformer):
+        _adopt_curve(scaler, fitted)
+    return scaler
+
+
+def _floats(value: Any) -> np.ndarray:
+    return np.array(host_array(value), np.float64)
+
+
+def _adopt_curve(scaler: PowerTransformer, fitted: Any) -> None:
+    lambdas = scaler._vector("lambdas_")
+    zeros = np.zeros_like(lambdas)
+    vars(scaler).update(offset_=zeros.copy(), _largest_log=zeros + _LARGEST_LOG)
+    if scaler.standardize:
+        sides = 1 if scaler.method == "box-cox" else 2
+        curve = plain(lambdas, sides, zeros + (sides - 1), zeros)
+        mean, std = _floats(fitted._scaler.mean_), _floats(fitted._scaler.scale_)
+        # The mean can be many deviations from zero, so that only float64 keeps the difference.
+        gain, bias = curve.gain / std, (curve.bias - mean) / std
+        scaler._curve = replace(curve, gain=gain, bias=bias, at_zero=-mean / std, steep=True)

@@ -1,0 +1,40 @@
+"""The scalers behind the files in version_1/. Those files are never regenerated."""
+
+import numpy as np
+
+import gpuscale as gs
+
+STEPS = np.array([1.0, 2, 4, 7, 11, 19, 35, 90])
+ORDINARY = np.column_stack([STEPS / 10, 1990 + STEPS[::-1] / 3, np.sqrt(STEPS)])
+HARD = np.column_stack(
+    [
+        ORDINARY[:, 1],
+        1.7e15 + STEPS / 3,
+        STEPS * 1e200,
+        (STEPS - 3) * -1e20,
+        np.where(STEPS == 4, np.nan, STEPS - 5),
+        np.full(8, 0.1),
+        np.full(8, np.nan),
+    ]
+)
+WIDEST = np.column_stack([HARD, np.tile([-1.5e308, 1.6e308], 4)])
+
+CASES = {
+    "min_max": (gs.MinMaxScaler((-1, 2.5), clip=True), WIDEST),
+    "max_abs": (gs.MaxAbsScaler(), WIDEST),
+    "standard": (gs.StandardScaler(ddof=1), HARD),
+    "standard_idle": (gs.StandardScaler(with_mean=False, with_std=False), ORDINARY),
+    "robust": (gs.RobustScaler(), WIDEST),
+    "robust_q1": (gs.RobustScaler(center="q1", quantile_range=(10, 80.5)), ORDINARY),
+    "mad": (gs.MADScaler(unit_variance=True, with_centering=False), WIDEST),
+    "normalizer": (gs.Normalizer("l1"), ORDINARY),
+    "log": (gs.LogTransformer(offset="auto", base=10), HARD),
+    "box_cox": (gs.PowerTransformer("box-cox", offset="auto"), HARD),
+    "yeo_johnson": (gs.PowerTransformer(), HARD),
+    "yeo_johnson_raw": (gs.PowerTransformer(standardize=False, lambdas=[0, 0.5, -1]), ORDINARY),
+    "quantile": (gs.QuantileTransformer(n_quantiles=6, output_distribution="normal"), WIDEST),
+}
+
+
+def public_attributes(scaler):
+    return {name: value for name, value in vars(scaler).items() if name.endswith("_")}
