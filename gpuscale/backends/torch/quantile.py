@@ -45,7 +45,7 @@ def _normal_score(below: Tensor, above: Tensor, last: int) -> Tensor:
     # One step of Halley's method takes float32's accuracy to float64's.
     low = below < above
     a = torch.where(low, -z, z)
-    tail = (torch.where(low, below, above) / last).clip(min=NORMAL_TAIL)
+    tail = (torch.where(low, below, above) / last).clip(min=NORMAL_TAIL / 2)
     step = (OPS.normal_tail(a) - tail) * torch.exp(a * a * 0.5) * math.sqrt(2 * math.pi)
     a = (a + step / (1 - a * step * 0.5)).clip(max=NORMAL_LIMIT)
     return torch.where(low, -a, a)

@@ -1,0 +1,137 @@
+"""A layer's statistics through checkpoints, casts, moves, copies and other processes."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import gpuscale as gs
+from tests.nn.cases import SCALERS, assert_matches, both_directions, every_kind, fitted, skewed
+from tests.scripts import output_of
+
+
+def reloaded(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file)
+
+
+@both_directions
+def test_loads_into_a_layer_from_an_unfitted_scaler(name, invert):
+    _, layer, x = fitted(name, invert, torch.float64)
+    fresh = torch.nn.Sequential(SCALERS[name]().to_torch(invert)).half()
+    fresh.load_state_dict(reloaded(torch.nn.Sequential(layer).bfloat16().state_dict()))
+    assert torch.equal(fresh.float()(x), layer.float()(x))
+    assert torch.equal(fresh(x.requires_grad_()), layer(x))
+    assert not list(fresh.parameters())
+
+
+def test_the_checkpoint_carries_the_options():
+    method, layer, x = fitted("minmax")
+    fresh = gs.MinMaxScaler().to_torch()
+    fresh.load_state_dict(layer.state_dict())
+    assert_matches(fresh(x * 9), method(x * 9), "minmax")
+
+
+@every_kind
+def test_no_cast_touches_the_statistics(name):
+    _, layer, _ = fitted(name)
+    before = [buffer.clone() for buffer in layer.buffers()]
+    layer.half().bfloat16().double().to(torch.float16).type(torch.HalfTensor).float()
+    torch.testing.assert_close(list(layer.buffers()), before, rtol=0, atol=0)
+
+
+@every_kind
+def test_follows_the_device(name):
+    method, layer, x = fitted(name)
+    state = reloaded(layer.state_dict())
+    layer.to("meta", torch.float16)
+    assert all(buffer.is_meta for buffer in layer.buffers())
+    assert layer(x.to("meta")).is_meta
+    layer.to_empty(device="cpu").float().load_state_dict(state)
+    assert_matches(layer(x.clone().requires_grad_()), method(x), name)
+    with torch.device("meta"):
+        fresh = SCALERS[name]().to_torch()
+    fresh.load_state_dict(state, assign=True)
+    assert_matches(fresh(x), method(x), name)
+
+
+@pytest.mark.parametrize("name", ["standard", "yeo-johnson", "normal"])
+def test_new_statistics_replace_those_in_use(name):
+    method, layer, x = fitted(name)
+    loaded, overwritten = (SCALERS[name]().fit(skewed(name, seed=5)).to_torch() for _ in range(2))
+    assert not torch.equal(loaded(x), method(x))
+    overwritten(x)
+    loaded.load_state_dict(layer.state_dict())
+    for key, value in overwritten.state_dict().items():
+        value.copy_(layer.state_dict()[key])
+    for other in (loaded, copy.deepcopy(overwritten), overwritten):
+        assert_matches(other(x), method(x), name)
+        assert_matches(other(x.clone().requires_grad_()), method(x), name)
+
+
+def test_refitting_the_scaler_leaves_the_layer_alone():
+    scaler = gs.StandardScaler().fit([1.0, 3.0])
+    layer = scaler.to_torch()
+    scaler.mean_ += 1
+    scaler.fit([10.0, 50.0])
+    assert layer(torch.tensor([3.0])).item() == 1
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused():
+    method, layer, x = fitted("standard")
+    own = gs.StandardScaler().fit(x).to_torch().state_dict()
+    refusals = [
+        (gs.RobustScaler().fit(x).to_torch().state_dict(), "Unexpected key"),
+        (gs.StandardScaler().to_torch().state_dict(), "Missing key"),
+        (gs.StandardScaler().fit(x[:, :2]).to_torch().state_dict(), "has 2 features"),
+        ({key: value.half() for key, value in own.items()}, "cast from float64"),
+    ]
+    for state, reason in refusals:
+        with pytest.raises(RuntimeError, match=reason):
+            layer.load_state_dict(state)
+        assert_matches(layer(x), method(x), "standard")
+
+
+def test_part_of_a_checkpoint_is_not_taken_for_another_map():
+    state = fitted("yeo-johnson")[1].state_dict()
+    del state["PowerTransformer.rate"]
+    fresh = gs.PowerTransformer().to_torch()
+    assert fresh.load_state_dict(state, strict=False).unexpected_keys
+    with pytest.raises(ValueError, match="not fitted"):
+        fresh(torch.ones(2, 3))
+
+
+@every_kind
+def test_made_or_copied_in_inference_mode(name):
+    with torch.inference_mode():
+        method, layer, x = fitted(name)
+        layer(x)
+        layers = [layer, copy.deepcopy(layer).half().float(), pickle.loads(pickle.dumps(layer))]
+    for layer in layers:
+        z = layer(x.clone().requires_grad_())
+        z.sum().backward()
+        assert_matches(z, method(x), name)
+        assert_matches(layer(x), method(x), name)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("name", ["yeo-johnson", "normal"])
+def test_in_forked_workers(name):
+    method, layer, _ = fitted(name)
+    X = skewed(name, (2, 50_000, 3))
+    # The parent's thread pools are running when it forks.
+    want = [layer(batch) for batch in X]
+    loader = torch.utils.data.DataLoader(
+        X, None, num_workers=2, collate_fn=layer, multiprocessing_context="fork", timeout=60
+    )
+    for got, expected, batch in zip(loader, want, X, strict=True):
+        assert_matches(got, expected, name)
+        assert_matches(got, method(batch), name)
+
+
+def test_distributed_data_parallel(tmp_path):
+    assert output_of("-m", "tests.nn.two_ranks", tmp_path / "store").count("agrees") == 2
