@@ -5,22 +5,24 @@ Tiles give plain sums, and the Taylor coefficients are worked out once, from the
 Elsewhere the sums hold w = expm1(rate * u), and are divided by the rate as series.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from math import factorial
 
 import numpy as np
 
 from gpuscale.backends.cpu.ops import NumpyOps, keep_where
-from gpuscale.backends.cpu.tiles import Cut, Strip, arrange, summarise
+from gpuscale.backends.cpu.tiles import TILE, Cut, Strip, arrange, summarise
 from gpuscale.formulas import log_ratio
+from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
 from gpuscale.summaries import POWER_TERMS, PowerProbe, PowerSums
 from gpuscale.typing import Floats
 
 _GENTLE = 0.25
 """Up to this |rate * u|, the series converges in `_MOMENTS`; above it, division loses little."""
 _MOMENTS = 14
-_CUT = Cut(features=32)
-"""Features in a tile: few, so that the dot products are long."""
+_FEW_FEATURES = 32
+"""In a tile, where there are rows enough to fill it: the dot products are then long."""
 _NARROW = 16.0
 """From this stretch, the rounding of a ratio near 1 would show in its logarithm."""
 
@@ -34,7 +36,8 @@ _dot = partial(np.einsum, "ij,ij->i")
 
 def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
     (block,) = arrange(block)
-    sums = summarise(partial(_strip_sums, block, probe), block, cut=_CUT)
+    cut = Cut(features=max(_FEW_FEATURES, TILE * block.shape[1] // block.size))
+    sums = summarise(partial(_strip_sums, block, probe), block, cut=cut)
     count, moments = sums[0], sums[1:_STEEP]
     steep = sums[_STEEP:].reshape(3, POWER_TERMS, *count.shape)
     with np.errstate(all="ignore"):
@@ -45,15 +48,14 @@ def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
 def _strip_sums(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
     sides, columns = len(probe.rate), strip.features
     sums = np.zeros((_ROWS, sides, columns.stop - columns.start))
+    holder = FLOAT32 if fits_float32(block.dtype) else FLOAT64
     for tile in strip.tiles(block):
-        x = np.moveaxis(tile, 2, 0).astype(np.float64, order="C").reshape(sums.shape[2], -1)
-        for side in range(sides):
-            present = x < 0 if side else x >= (0 if sides == 2 else -np.inf)
-            found = np.count_nonzero(present)
-            if not found:
+        x = np.array(np.moveaxis(tile, 2, 0), holder, order="C").reshape(sums.shape[2], -1)
+        for side, (a, present) in enumerate(_split(x, sides)):
+            if not a.size:
                 continue
-            u = _logs(-x if side else x, None if found == x.size else present, probe, side, columns)
-            sums[0, side] += x.shape[1] if found == x.size else present.sum(1, dtype=np.int32)
+            u = _logs(a, present, probe, side, columns)
+            sums[0, side] += a.shape[1] if present is None else present.sum(1, dtype=np.int32)
             rate = probe.rate[side, columns]
             gentle = abs(rate) * np.maximum(u.max(axis=1), -u.min(axis=1)) <= _GENTLE
             if gentle.any():
@@ -64,25 +66,42 @@ def _strip_sums(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
     return sums
 
 
+def _split(x: np.ndarray, sides: int) -> Iterator[tuple[Floats, np.ndarray | None]]:
+    """Each side's a, and which of its entries belong to the side, if not all."""
+    parts = [x]
+    if sides == 2:
+        negatives = (x < 0).sum(axis=1, dtype=np.int32)
+        # Sorting is much cheaper than a second logarithm of every value.
+        if negatives.max() - negatives.min() < x.shape[1] // 2:
+            x.sort(axis=1)
+            parts = [x[:, negatives.min() :], -x[:, : negatives.max()]]
+        else:
+            parts = [x, -x]
+    for side, a in enumerate(parts):
+        present = a > 0 if side else a >= (0 if sides == 2 else -np.inf)
+        yield a.astype(np.float64), None if present.all() else present
+
+
 def _logs(
     a: Floats, present: np.ndarray | None, probe: PowerProbe, side: int, columns: slice
 ) -> Floats:
-    """u for (features, values). It is zero, and so adds to no sum, where a value is not present."""
+    """u, at the cost of a. It is zero, and so adds to no sum, where a value is not present."""
     offset, low = probe.offset[columns, None], probe.offset_low[columns, None]
     anchor, stretch = probe.anchor[side, columns, None], probe.stretch[side, columns, None]
     base = (anchor + offset) + low
-    value = a + offset
+    gap = a - anchor if stretch.max() > _NARROW else None
+    value = np.add(a, offset, out=a) if offset.any() else a
     if low.any():
         value += low
     if present is not None:
         # The logarithm is slow outside its domain.
         keep_where(present, value)
         value += ~present
-    if stretch.max() > _NARROW:
-        u = log_ratio(NumpyOps(), value, a - anchor, base)
-    else:
+    if gap is None:
         value /= base
         u = np.log(value, out=value)
+    else:
+        u = log_ratio(NumpyOps(), value, gap, base)
     u *= stretch
     if present is not None:
         keep_where(present, u)
@@ -102,12 +121,14 @@ def _growth(u: Floats, rate: Floats) -> list[Floats]:
     np.exp(w, out=w)
     w -= 1
     u2 = u * u
+    # Summed pairwise, because the variance may cancel its leading digits.
+    squares = np.square(w).sum(axis=1)
     uw = u * w
     u2w = u2 * w
     return [
         *(np.zeros_like(rate), u.sum(axis=1), _dot(u, u), _dot(u, u2), _dot(u2, u2)),
         *(w.sum(axis=1), _dot(u, w), _dot(u, uw), _dot(u, u2w), _dot(u2, u2w)),
-        *(_dot(w, w), _dot(w, uw), _dot(uw, uw), _dot(uw, u2w), _dot(u2w, u2w)),
+        *(squares, _dot(w, uw), _dot(uw, uw), _dot(uw, u2w), _dot(u2w, u2w)),
     ]
 
 

@@ -29,8 +29,11 @@ def plain(
     )
 
 
-def standardized(sides: Sides, rate: Floats, anchor: Floats, gain: Floats, bias: Floats) -> Power:
+def standardized(
+    sides: Sides, lambdas: Floats, anchor: Floats, gain: Floats, bias: Floats
+) -> Power:
     """Completes z = gain * g + bias, which holds about `anchor` on the sides that have values."""
+    rate, anchor = rates(lambdas, len(sides)), np.where(sides.present, anchor, 0.0)
     logs = log_of(anchor, sides.offset, sides.offset_low)
 
     def first_present(values: Floats) -> Floats:

@@ -20,7 +20,7 @@ is pulled back until the inverse recovers them to within the second."""
 _STEP_RANGE = (1e-3, 1e-2)
 """As shares of the column's range: the least that |x| + offset counts for, and the longest step."""
 _RESOLUTION = 4 * float(np.finfo(np.float32).eps)
-_RAW_FLOAT64_RESOLUTION = 1e-12
+_RAW_FLOAT64_RESOLUTION = 1e-11
 _BISECTIONS = 22
 
 
@@ -96,10 +96,9 @@ class Limits:
         allowed = resolves(self.reach, _RESOLUTION)
         if self.raw_dtype is not None:
             # The output is rounded at its distance from zero, which may lie past the steep end.
-            lenient = self.raw_dtype == np.float64 and step == WELL_SEPARATED
             allowed &= resolves(
                 np.where(flat, self.reach, np.maximum(self.reach, self.origin)),
-                _RAW_FLOAT64_RESOLUTION if lenient else _RESOLUTION,
+                _RAW_FLOAT64_RESOLUTION if self.raw_dtype == np.float64 else _RESOLUTION,
             )
             # Both the power and the output, which is the power over the rate, must be finite.
             logs = self.reach - self.origin

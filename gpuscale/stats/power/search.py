@@ -1,13 +1,16 @@
-"""The maximum-likelihood lambda of every column, and the curve's mean and deviation at it.
+"""The maximum-likelihood lambda of every column, and the standardised curve at it.
 
 The search converges on a sample, then takes the same steps on all rows. A pass gives Taylor
 series, so the last step needs no pass of its own, and ordinary data takes one or two.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.errors import BadColumnError
 from gpuscale.maps import Power
 from gpuscale.sources.base import Source, power_sums_of
@@ -15,20 +18,34 @@ from gpuscale.stats.power.curves import standardized
 from gpuscale.stats.power.likelihood import Likelihood
 from gpuscale.stats.power.limits import RECOVERED, WELL_SEPARATED, Limits
 from gpuscale.stats.power.sides import Sides, rates
-from gpuscale.summaries import Extrema
+from gpuscale.summaries import Extrema, PowerProbe, PowerSums
 from gpuscale.typing import Floats
 
-SAMPLE_ROWS = 1 << 15
+SAMPLE_ROWS = 1 << 16
 FEW_VALUES = 1 << 17
 """Up to here float32 arithmetic would save nothing."""
 
-_SAMPLE_PASSES = 8
+_SAMPLE_PASSES = 12
 _MOST_PASSES = 100
-_SAMPLE_ERROR = 3e-3
-"""In deviations of the likelihood of one row: less than sampling itself leaves."""
+_SAMPLE_ERROR = 1e-2
+"""In deviations of one row's likelihood: about what sampling itself leaves."""
 _FLOAT32_ROUNDING = 6e-8
 _FLOAT32_TINY = 1e-25
 """A GPU flushes float32 differences well below this to zero."""
+
+Pass = Callable[[PowerProbe], PowerSums]
+
+
+def _pass_over(source: Source, probe: PowerProbe) -> PowerSums:
+    return source.reduce(partial(power_sums_of, probe))
+
+
+def _pass_with_extremes(sample: Source, extrema: Extrema, probe: PowerProbe) -> PowerSums:
+    """The sample's sums, and the columns' extremes with the weight of one row among all."""
+    ends = power_sums(np.array([extrema.minimum, extrema.maximum])[..., None], probe)
+    weight = sample.rows() / extrema.rows
+    weighted = replace(ends, **{name: weight * sums for name, sums in vars(ends).items()})
+    return _pass_over(sample, probe).merge(weighted)
 
 
 class Search:
@@ -45,7 +62,8 @@ class Search:
         given: Floats | None,
         standardize: bool,
     ) -> None:
-        self.sides, self.standardize = sides, standardize
+        self.all_sides, self.extrema, self.standardize = sides, extrema, standardize
+        sides = self.sides = sides.occupied()
         self.limits = Limits.of(sides, None if standardize else extrema.dtype)
         # Half of the tolerance for lambda, and a tenth of that for the output.
         wide = extrema.dtype == np.float64
@@ -62,17 +80,22 @@ class Search:
         logarithm = np.where(sides.straddles, 1.0, np.where(sides.present[0], 0.0, 2.0))
         self.lambdas = np.where(self.free, logarithm, 1.0 if given is None else given)
         self.middle = sides.reach / 2
-        self.floor, self.ceiling = np.full((2, len(constant)), [[-np.inf], [np.inf]])
+        self.floor, self.ceiling = self._unbounded()
 
     def run(self, source: Source, sample: Source) -> Floats:
-        if sample is not source:
-            self._solve_roughly(sample)
-        self._solve(source)
+        """The lambdas."""
+        every_row, guide = partial(_pass_over, source), None
+        if sample.rows() < self.extrema.rows:
+            self._solve_roughly(partial(_pass_over, sample), self.free)
+            guide = partial(_pass_with_extremes, sample, self.extrema)
+        else:
+            every_row = partial(_pass_over, sample)
+        self._solve(every_row, guide)
         if self.pinned.any():
             merging, self.free = self.lambdas, np.zeros_like(self.free)
             self.lambdas = self.limits.pull(merging, RECOVERED, self.pinned)
             if self.standardize and (self.lambdas != merging).any():
-                self._solve(source)
+                self._solve(every_row, None)
         return self.lambdas
 
     def curve(self) -> Power:
@@ -81,55 +104,62 @@ class Search:
         mean, std = np.multiply(self.likelihood.moments(self.step), sides.width)
         flat = np.exp(-(rate * sides.nearest_log).sum(axis=0)).clip(1e-300, 1e300)
         std = np.where(self.varied, std, flat)
-        moved = np.where(sides.straddles, self.positions, 0.0)
-        gain = sides.signs * np.exp(rate * moved - self.likelihood.log_unit) / std
-        return standardized(sides, rate, sides.value_at(self.positions), gain, -mean / std)
+        gain = sides.signs * np.exp(
+            rate * self.positions * sides.straddles - self.likelihood.log_unit
+        )
+        anchor = sides.value_at(self.positions)
+        return standardized(self.all_sides, self.lambdas, anchor, gain / std, -mean / std)
 
-    def _solve_roughly(self, sample: Source) -> None:
-        self._open_bracket()
+    def _solve_roughly(self, take_pass: Pass, chosen: np.ndarray) -> None:
+        self.below, self.above = self._unbounded()
         for passes in range(1, _SAMPLE_PASSES + 1):
-            trusted = self._advance(sample)
-            error = self.likelihood.step_error(self.step) * np.sqrt(self.likelihood.cumulants[1])
-            # What a second anchor does not mend, the sample lacks: a rare value or sign.
-            if np.where(trusted, error <= _SAMPLE_ERROR, ~self.varied | (passes > 1)).all():
+            trusted = self._advance(take_pass, chosen)
+            # What a second try does not mend, the sample lacks: a rare value or sign.
+            if np.where(trusted, self._roughly_there(), ~self.varied | (passes > 1)).all():
                 break
         self.precise |= bool((trusted & ~self._suits_float32()).any())
+        self.below, self.above = self._unbounded()
 
-    def _solve(self, source: Source) -> None:
-        self._open_bracket()
+    def _solve(self, take_pass: Pass, guide: Pass | None) -> None:
+        self.below, self.above = self._unbounded()
         for _ in range(_MOST_PASSES):
-            trusted = self._advance(source)
-            if not self.precise and (self.varied & ~(trusted & self._suits_float32())).any():
-                self.precise = True
-                self._open_bracket()
-                continue
+            was_precise = self.precise
+            trusted = self._advance(take_pass, self.free)
             near = self.likelihood.step_error(self.step) <= self._lambda_room()
             near &= self.likelihood.moments_error(self.step) <= self.moments_tolerance
-            if ((trusted & near) | ~self.varied).all():
+            if not was_precise and (self.varied & ~(trusted & self._suits_float32())).any():
+                self.precise = True
+                self.below, self.above = self._unbounded()
+            elif ((trusted & near) | ~self.varied).all():
                 return
+            misled = self.free & ~(trusted & self._roughly_there())
+            if guide and misled.any():
+                # Most likely by an outlier or a rare sign that the sample missed.
+                self._solve_roughly(guide, misled)
+            guide = None
         raise BadColumnError(
             int((self.varied & ~(trusted & near)).argmax()),
             "values whose power transform float64 cannot standardise",
             "Give a lambda nearer to 1 in `lambdas`.",
         )
 
-    def _open_bracket(self) -> None:
-        self.below, self.above = np.full((2, len(self.free)), [[-np.inf], [np.inf]])
+    def _unbounded(self) -> Floats:
+        return np.full((2, len(self.free)), [[-np.inf], [np.inf]])
 
-    def _advance(self, source: Source) -> np.ndarray:
-        """One pass and one step. Returns the columns whose sums made sense."""
+    def _advance(self, take_pass: Pass, chosen: np.ndarray) -> np.ndarray:
+        """One pass, and a step for the chosen columns. Returns those whose sums made sense."""
         sides, start = self.sides, self.lambdas
         self.positions = sides.anchor_positions(start, self.middle)
-        probe = sides.probe(start, self.positions, self.precise)
-        sums = source.reduce(partial(power_sums_of, probe))
+        sums = take_pass(sides.probe(start, self.positions, self.precise))
         found = self.likelihood = Likelihood.of(sums, sides, start, self.positions)
         # The geometric mean anchors the next pass.
         middle = self.positions + sums.logs / sums.count * sides.width
         self.middle = np.where(np.isfinite(middle), middle, self.middle)
 
-        trusted = found.cancellation <= (1e12 if self.precise else 1e4)
+        trusted = self.varied & (found.cancellation <= (1e12 if self.precise else 1e4))
         trusted &= np.isfinite(found.cumulants[3]) & ((found.cumulants[1] > 0) | ~self.free)
-        moving = trusted & self.free
+        self.precise |= not np.isfinite(sums.squares).all()
+        moving = trusted & chosen
         self.below = np.where(moving & (found.excess < 0), start, self.below)
         self.above = np.where(moving & (found.excess > 0), start, self.above)
         target = start + found.step() / sides.width
@@ -138,15 +168,19 @@ class Search:
         self.lambdas = self._within_limits(target, moving)
         self.pinned = np.where(moving, self.lambdas != target, self.pinned)
         self.step = (self.lambdas - start) * sides.width
-        return np.asarray(trusted & self.varied)
+        return np.asarray(trusted)
 
     def _within_limits(self, target: Floats, moving: np.ndarray) -> Floats:
         """A limit takes a search of its own, so one that has been met is remembered."""
-        clipped = target.clip(self.floor, self.ceiling)
+        clipped = np.minimum(np.maximum(target, self.floor), self.ceiling)
         pulled = self.limits.pull(clipped, WELL_SEPARATED, moving)
         self.floor = np.where(pulled > clipped, pulled, self.floor)
         self.ceiling = np.where(pulled < clipped, pulled, self.ceiling)
         return pulled
+
+    def _roughly_there(self) -> np.ndarray:
+        error = self.likelihood.step_error(self.step) * np.sqrt(abs(self.likelihood.cumulants[1]))
+        return np.asarray(error <= _SAMPLE_ERROR)
 
     def _lambda_room(self) -> Floats:
         return self.lambda_tolerance * np.maximum(1, abs(self.lambdas)) * self.sides.width
