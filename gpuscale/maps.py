@@ -26,6 +26,16 @@ def fits_float32(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize <= 2 or dtype == FLOAT32
 
 
+def edge_bits(dtype: np.dtype[Any]) -> int:
+    """How near the edge of its domain a power inverse's input counts as on it.
+
+    With a positive rate, a tiny value maps to where 1 + rate * w is 0 but for rounding. Down to
+    `-2**-bits * (1 + abs(rate * bias / gain))` the inverse gives the edge, and not NaN: -offset
+    for Box-Cox and 0 for Yeo-Johnson.
+    """
+    return {"bfloat16": 7, "float16": 10, "float32": 20}.get(dtype.name, 49)
+
+
 def split(value: Floats, low: Floats | float, precision: np.dtype[Any]) -> tuple[Floats, Floats]:
     """`value + low` as two numbers of the given precision, to subtract one after the other."""
     high = value.astype(precision).astype(FLOAT64)

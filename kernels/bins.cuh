@@ -1,6 +1,6 @@
 // What the selection kernels share: keys that order values, and bins that group them.
 #pragma once
-#include "walk.cuh"
+#include "tables.cuh"
 
 // Keys order as their values do, with one key for both zeros. They come from the raw bits, so
 // subnormals keep theirs. No value has any of the few lowest and highest keys.
@@ -43,46 +43,52 @@ struct Levels {
 // The first round spaces them by value, which follows ordinary data best. Later rounds space them
 // by key (KEYED), which narrows any interval by a fixed number of bits. The answer relies only on
 // a larger value never getting an earlier bin.
+//
+// In shared memory an interval takes parts + 3 rows: its splitter, the inverse of its width, a word
+// for each bin, and one spare, since an odd count spreads the splitters over the banks.
 template <class Real, bool KEYED> struct Bins {
   using Place = Either<KEYED, Bits<Real>, Real>;
-  const Place* splitters;
-  const Real* densities;
-  int intervals, parts, tile;
+  TableColumn<int> table;
+  int intervals, parts;
 
   // `keys` has intervals + 1 entries a column: the splitters, then where the last interval ends.
-  // Takes table_bytes() of shared memory. The caller adds the barrier.
+  // The caller adds the barrier.
   __device__ Bins(const Walk<1>& walk, const Bits<Real>* keys, int intervals_, int parts_, unsigned char* memory)
-      : intervals(intervals_), parts(parts_), tile(walk.layout.tile) {
-    Place* places = reinterpret_cast<Place*>(memory);
-    Real* scales = reinterpret_cast<Real*>(places + intervals * tile);
-    each_tile_entry(walk, intervals, [&](u32 interval, u32 slot) {
-      const Bits<Real>* bounds = keys + walk.first_column * (intervals + 1) + interval;
-      places[slot] = place_of(value_of<Real>(bounds[0]));
-      const Real density = (parts - 1) / Real(place_of(value_of<Real>(bounds[1])) - places[slot]);
-      scales[slot] = is_finite(density) ? density : 0;
+      : table(own_column<Real>(walk, memory)), intervals(intervals_), parts(parts_) {
+    each_own_row(walk, intervals, [&](int interval) {
+      const Bits<Real>* bounds = keys + i64(walk.first_column) * (intervals + 1) + interval;
+      const Place from = place_of(value_of<Real>(bounds[0])), to = place_of(value_of<Real>(bounds[1]));
+      const int offset = table.row(interval * (parts + 3));
+      table.at<Place>(offset) = from;
+      table.at<Real>(offset + table.row_bytes) = 1 / fabs(Real(to - from));
     });
-    splitters = places + threadIdx.x % u32(tile);
-    densities = scales + threadIdx.x % u32(tile);
   }
 
-  __device__ int table_bytes() const { return 2 * intervals * tile * sizeof(Real); }
-
   __device__ static Place place_of(Real x) {
-    if constexpr (KEYED) return key_of(x);
+    if constexpr (KEYED) return x == x ? key_of(x) : 0;
     else return x;
   }
 
-  // Each value's bin, times the tile: its row in a [bin][tile] table.
-  template <int U> __device__ void locate(const Real (&values)[U], int (&rows)[U]) const {
+  // `parts` is a power of two.
+  __device__ int offset_of(int bin) const { return table.row(bin + 3 * (bin >> (__ffs(parts) - 1)) + 2); }
+  __device__ int bin_at(int offset) const {
+    const int row = table.index(offset);
+    return row - 3 * int(__fdividef(row, parts + 3)) - 2;
+  }
+
+  // The offset of each value's bin. NaN lands in the first.
+  template <int U> __device__ void locate(const Real (&values)[U], int (&offsets)[U]) const {
     Place places[U];
 #pragma unroll
     for (int u = 0; u < U; u++) places[u] = place_of(values[u]);
-    find_last(splitters, intervals, tile, places, rows, [](Place splitter, Place x) { return splitter <= x; });
+    table.find_last(intervals, parts + 3, places, offsets, [](Place splitter, Place x) { return splitter <= x; });
 #pragma unroll
     for (int u = 0; u < U; u++) {
-      const Place splitter = splitters[rows[u]];
-      const int part = fminf(fma(Real(places[u] - splitter), densities[rows[u]], Real(1)), parts - 1);
-      rows[u] = rows[u] * parts + (places[u] > splitter ? part * tile : 0);
+      const Place splitter = table.at<Place>(offsets[u]);
+      const Real beyond = KEYED && places[u] < splitter ? 0 : places[u] - splitter;
+      // Saturating turns NaN, which is zero times the infinite inverse of an empty width, into 0.
+      const float share = __saturatef(beyond * table.at<Real>(offsets[u] + table.row_bytes));
+      offsets[u] += (__float2int_ru(share * (parts - 1)) + 2) * table.row_bytes;
     }
   }
 };

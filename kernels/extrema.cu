@@ -14,6 +14,7 @@ struct ExtremaPartial {
 template <class Value> struct Extrema {
   using Real = Value;
   using Partial = ExtremaPartial;
+  static constexpr int BLOCKS = 4;
   u32 count;
   Real minimum, maximum;
 

@@ -2,6 +2,7 @@
 //
 // A formula is built from its column of the table and then called on values. In float32 it may
 // set any flag, which only means "ask Wide": the same formula in float64 has the last word.
+// Its parameters leave registers for BLOCKS on a processor.
 #pragma once
 #include "logs.cuh"
 
@@ -9,6 +10,7 @@
 template <class Value, bool INVERSE> struct Affine {
   using Real = Value;
   using Wide = Affine<double, INVERSE>;
+  static constexpr int BLOCKS = 2;
   Real shrink, center, center_low, bias, lowest, highest;
   Divisor<Real> scale, span;
 
@@ -39,6 +41,7 @@ constexpr float LARGEST_EXPONENT = 12;
 template <class Value, bool INVERSE> struct Log {
   using Real = Value;
   using Wide = Log<double, INVERSE>;
+  static constexpr int BLOCKS = 2;
   LogAxis<Real> axis;
   Divisor<Real> gain;
 
@@ -58,9 +61,11 @@ template <class Value, bool INVERSE> struct Log {
   }
 };
 
-template <class Value, bool INVERSE, int SIDES> struct Power {
+// The inverse takes a value within 2^-EDGE_BITS of the domain's edge as on it.
+template <class Value, bool INVERSE, int SIDES, int EDGE_BITS> struct Power {
   using Real = Value;
-  using Wide = Power<double, INVERSE, SIDES>;
+  using Wide = Power<double, INVERSE, SIDES, EDGE_BITS>;
+  static constexpr int BLOCKS = 2;
   LogAxis<Real> axes[SIDES];
   Real at_zero, rates[SIDES], gains[SIDES], biases[SIDES];
 
@@ -69,7 +74,7 @@ template <class Value, bool INVERSE, int SIDES> struct Power {
 #pragma unroll
     for (int side = 0; side < SIDES; side++) {
       const int row = 3 + 6 * side;
-      axes[side] = {SIDES == 2 ? 1 : column[0], SIDES == 2 ? 0 : column[1], column[row], column[row + 1], Divisor<Real>(column[row + 2])};
+      axes[side] = {column[0], column[1], column[row], column[row + 1], Divisor<Real>(column[row + 2])};
       rates[side] = column[row + 3];
       gains[side] = INVERSE ? 1 / column[row + 4] : column[row + 4];
       biases[side] = column[row + 5];
@@ -78,14 +83,18 @@ template <class Value, bool INVERSE, int SIDES> struct Power {
 
   __device__ Real operator()(Real x, int& flags) const {
     const bool negative = SIDES == 2 && x < (INVERSE ? at_zero : 0);
-    const LogAxis<Real> axis = either_axis(negative, axes[0], axes[SIDES - 1]);
-    const Real rate = negative ? rates[SIDES - 1] : rates[0];
-    const Real gain = negative ? gains[SIDES - 1] : gains[0];
-    const Real bias = negative ? biases[SIDES - 1] : biases[0];
+    const LogAxis<Real> axis = SIDES == 1 ? axes[0] : side_of(negative, axes[0], axes[SIDES - 1]);
+    const Real rate = side_of(negative, rates[0], rates[SIDES - 1]);
+    const Real gain = side_of(negative, gains[0], gains[SIDES - 1]);
+    const Real bias = side_of(negative, biases[0], biases[SIDES - 1]);
 
     if (INVERSE) {
       const Real w = (x - bias) * gain, v = rate * w;
-      if (1 + v <= 0) flags |= NO_PREIMAGE;
+      if (!is_float<Real> && 1 + v <= 0) {
+        const Real slack = (1 + fabs(rate * bias * gain)) / (1ull << EDGE_BITS);
+        if (rate > 0 && 1 + v >= -slack) return SIDES == 2 ? 0 : 0 - axis.offset;
+        flags |= NO_PREIMAGE;
+      }
       const Real u = fabs(v) < Real(1e-17) ? w : quick_divide(log_ratio(1 + v, v, Divisor<Real>(1)), rate);
       // Near the curve's asymptote the roundings of w are magnified.
       const bool steady = fabs(w) + fabs(bias * gain) <= 16 * (1 + v) && fabs(u) <= LARGEST_EXPONENT;

@@ -57,13 +57,13 @@ template <class Real> struct LogAxis {
   }
 };
 
-// The axis of Yeo-Johnson's negative side, or of its positive one. Selecting field by field keeps
-// both in registers.
-template <class Real> __device__ inline LogAxis<Real> either_axis(bool second, const LogAxis<Real>& a, const LogAxis<Real>& b) {
-  LogAxis<Real> axis = a;
-  axis.anchor = second ? b.anchor : a.anchor;
-  axis.anchor_low = second ? b.anchor_low : a.anchor_low;
-  axis.base.value = second ? b.base.value : a.base.value;
-  axis.base.reciprocal = second ? b.base.reciprocal : a.base.reciprocal;
-  return axis;
+// Takes both by value: a choice between two members would become an index, and put them in memory.
+template <class Real> __device__ inline Real side_of(bool negative, Real positive_side, Real negative_side) {
+  return negative ? negative_side : positive_side;
+}
+
+// Yeo-Johnson's axis on one side. Working out its base again is cheaper than holding two.
+template <class Real> __device__ inline LogAxis<Real> side_of(bool negative, const LogAxis<Real>& a, const LogAxis<Real>& b) {
+  const Real anchor = side_of(negative, a.anchor, b.anchor);
+  return {1, Real(-0.0), anchor, side_of(negative, a.anchor_low, b.anchor_low), Divisor<Real>(anchor + 1)};
 }

@@ -5,8 +5,16 @@
 #include "formulas.cuh"
 #include "walk.cuh"
 
+// Out of line, so that its float64 registers are not held through the quick way.
+template <class Formula, class In, class Out>
+__device__ __noinline__ int map_alone(const In* x, Out* out, const typename Formula::Real* table, const double* wide_table, i64 features, u32 column) {
+  int flags = 0;
+  *out = map_value<Formula, Out>(*x, table, wide_table, features, column, flags);
+  return flags;
+}
+
 template <class Formula, class In, class Out, int V, int U>
-__global__ void __launch_bounds__(256) map_columns(const In* x, Out* out, int* report, Layout layout, const typename Formula::Real* table, const double* wide_table) {
+__global__ void __launch_bounds__(256, Formula::BLOCKS) map_columns(const In* x, Out* out, int* report, Layout layout, const typename Formula::Real* table, const double* wide_table) {
   using Real = typename Formula::Real;
   const Walk<V> walk(layout);
   if (!walk.active) return;
@@ -16,32 +24,36 @@ __global__ void __launch_bounds__(256) map_columns(const In* x, Out* out, int* r
   for (int lane = 0; lane < V; lane++) lanes[lane].start({table, layout.features, walk.column(lane)});
 
   int flags = 0;
-  walk.each_run([&](const Run& run, i64) {
-    for (i64 index = run.first; index < run.end; index += U * run.step) {
+  walk.each_run([&](Run<V> run, i64) {
+#pragma unroll 1
+    for (; run.packs > 0; run.advance(U)) {
+      // Bit u is set while pack u is still to do.
+      u32 left = (1 << min(run.packs, U)) - 1, whole = left;
+      if (V > 1) whole &= ~u32(run.head > 0) & ~(run.tail < V && run.packs <= U ? 1 << (run.packs - 1) : 0);
+
       Pack<In, V> packs[U];
-      u32 left = 0;
+#pragma unroll
+      for (int u = 0; u < U; u++)
+        if (whole >> u & 1) packs[u] = load_pack<V>(x + run.offset + u * run.jump);
 #pragma unroll
       for (int u = 0; u < U; u++) {
-        const i64 at = index + u * run.step;
-        if (run.holds(at, V)) packs[u] = load_pack<V>(x + run.offset(at));
-        else left |= 1 << u;
-      }
-#pragma unroll
-      for (int u = 0; u < U; u++) {
-        if (left >> u & 1) continue;
+        if (!(whole >> u & 1)) continue;
         Pack<Out, V> result;
         int raised = 0;
 #pragma unroll
         for (int lane = 0; lane < V; lane++) result.lane[lane] = convert<Out>(checked(lanes[lane], convert<Real>(packs[u].lane[lane]), raised));
         if (!is_float<Real>) flags |= raised;
-        if (is_float<Real> && raised) left |= 1 << u;
-        else store_pack(out + run.offset(index + u * run.step), result);
+        else if (raised) continue;
+        store_pack(out + run.offset + u * run.jump, result);
+        left &= ~(1 << u);
       }
+
       for (; left; left &= left - 1) {
-        const i64 first = index + (__ffs(left) - 1) * run.step;
+        const int u = __ffs(left) - 1;
+        const i64 at = run.offset + u * run.jump;
 #pragma unroll 1
-        for (i64 at = first; at < first + V && at < run.end; at++)
-          if (at >= run.begin) out[run.offset(at)] = map_value<Formula, Out>(x[run.offset(at)], table, wide_table, layout.features, walk.column(at - first), flags);
+        for (int lane = 0; lane < V; lane++)
+          if (run.holds(u, lane)) flags |= map_alone<Formula>(x + at + lane, out + at + lane, table, wide_table, layout.features, walk.column(lane));
       }
     }
   });

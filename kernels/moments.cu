@@ -33,6 +33,7 @@ struct alignas(16) MomentsPartial {
 template <class Value> struct Moments {
   using Real = Value;
   using Partial = MomentsPartial;
+  static constexpr int BLOCKS = 3;
   u32 count, next_move;
   bool varies;
   double prescale, pivot, sum, squares;  // sums of x - pivot
@@ -50,8 +51,8 @@ template <class Value> struct Moments {
     if (count >= next_move) move_pivot(values);
 #pragma unroll
     for (Real x : values) {
-      const double deviation = scaled(x == x ? x : 0) - pivot;
       if (x == x) {
+        const double deviation = scaled(x) - pivot;
         count++;
         sum += deviation;
         squares = fma(deviation, deviation, squares);
@@ -92,9 +93,9 @@ __global__ void __launch_bounds__(256) weighted_moments(const T* x, Layout layou
   const double prescale = prescales ? prescales[walk.first_column] : 1;
   MomentsPartial total = {0, 0, 0, 0};
   bool infinite = false;
-  walk.each_run([&](const Run& run, i64 segment) {
-    for (i64 index = run.first; index < run.end; index += run.step) {
-      const double value = convert<double>(x[run.offset(index)]);
+  walk.each_run([&](Run<1> run, i64 segment) {
+    for (i64 index = walk.position; run.packs > 0; index += layout.along, run.advance(1)) {
+      const double value = convert<double>(x[run.offset]);
       infinite |= is_infinite(value);
       if (value == value) total.merge({weights[segment * segment_stride + index * stride], value * prescale, 0, 0});
     }

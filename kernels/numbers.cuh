@@ -91,7 +91,7 @@ template <int V, class T> __device__ inline void store_pack(T* to, const Pack<T,
 template <class Real> struct Divisor {
   Real value, reciprocal;
   Divisor() = default;
-  __device__ explicit Divisor(Real by) : value(by), reciprocal(1 / by) {}
+  __device__ explicit Divisor(Real by) : value(by), reciprocal(is_float<Real> ? __fdividef(1, by) : 1 / by) {}
   __device__ Real divide(Real x) const {
     if constexpr (is_float<Real>) {
       Real estimate = x * reciprocal;

@@ -41,6 +41,7 @@ template <class Real> __device__ inline void power_coefficients(Real u, Real rat
 template <class Value, int SIDES> struct PowerSums {
   using Real = Value;
   using Partial = PowerPartial<SIDES>;
+  static constexpr int BLOCKS = 2;
   LogAxis<Real> axes[SIDES];
   Real stretches[SIDES], rates[SIDES];
   Real recent[SIDES][SUMS];  // float32 sums stay short: they are moved to `total` every few batches
@@ -68,22 +69,19 @@ template <class Value, int SIDES> struct PowerSums {
 
   __device__ void add_one(Real x) {
     const bool negative = SIDES == 2 && !exact::at_most(Real(0), x);
-    const Real stretch = negative ? stretches[SIDES - 1] : stretches[0];
-    const Real u = stretch * either_axis(negative, axes[0], axes[SIDES - 1]).to_log(SIDES == 2 ? fabs(x) : x);
+    const Real stretch = side_of(negative, stretches[0], stretches[SIDES - 1]);
+    const Real u = stretch * (SIDES == 1 ? axes[0].to_log(x) : side_of(negative, axes[0], axes[SIDES - 1]).to_log(fabs(x)));
     Real c[TERMS];
-    power_coefficients(u, negative ? rates[SIDES - 1] : rates[0], c);
+    power_coefficients(u, side_of(negative, rates[0], rates[SIDES - 1]), c);
     const Real twice = c[0] + c[0];
     const Real terms[SUMS] = {1, u, c[0], c[1], c[2], c[3], c[4],
                               c[0] * c[0], twice * c[1], fma(twice, c[2], c[1] * c[1]),
                               fma(twice, c[3], (c[1] + c[1]) * c[2]),
                               fma(twice, c[4], fma(c[1] + c[1], c[3], c[2] * c[2]))};
 #pragma unroll
-    for (int side = 0; side < SIDES; side++) {
-      if (x == x && negative == side) {
+    for (int side = 0; side < SIDES; side++)
 #pragma unroll
-        for (int k = 0; k < SUMS; k++) recent[side][k] += terms[k];
-      }
-    }
+      for (int k = 0; k < SUMS; k++) recent[side][k] = x == x && negative == side ? recent[side][k] + terms[k] : recent[side][k];
   }
 
   __device__ void flush() {

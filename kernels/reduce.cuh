@@ -4,12 +4,12 @@
 // `fold` then merges the partials in a fixed order, so the same input gives the same bits.
 //
 // An Accumulator has a Real to read values as, start(Column), add(values), and finish(), which
-// gives a Partial: a struct of doubles with merge().
+// gives a Partial: a struct of doubles with merge(). Its registers allow BLOCKS on a processor.
 #pragma once
 #include "walk.cuh"
 
 template <class Accumulator, class T, int V, int U>
-__global__ void __launch_bounds__(256) summarise(const T* x, Layout layout, const typename Accumulator::Real* table, typename Accumulator::Partial* partials) {
+__global__ void __launch_bounds__(256, Accumulator::BLOCKS) summarise(const T* x, Layout layout, const typename Accumulator::Real* table, typename Accumulator::Partial* partials) {
   using Real = typename Accumulator::Real;
   const Walk<V> walk(layout);
   if (!walk.active) return;
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(256) summarise(const T* x, Layout layout, cons
 #pragma unroll
   for (int lane = 0; lane < V; lane++) lanes[lane].start(Column<Real>{table, layout.features, walk.column(lane)});
 
-  walk.template each_batch<Real, U>(x, [&](const Real (&values)[V][U], const Run&, i64) {
+  walk.template each_batch<Real, U>(x, [&](const Real (&values)[V][U], const Run<V>&) {
 #pragma unroll
     for (int lane = 0; lane < V; lane++) lanes[lane].add(values[lane]);
   });

@@ -16,11 +16,13 @@ extern __shared__ __align__(16) unsigned char shared_bytes[];
 
 enum Status { SAW_INFINITY, STILL_OPEN, LONG_TARGETS };
 
-// A bin's cursor is UNWANTED, or where its next value goes, or WATCHED | where its extremes are.
-constexpr u64 UNWANTED = ~0ull, WANTED = 0, WATCHED = 1ull << 63;
+// A bin's cursor is UNWANTED, or where its next value goes in the column's row of `gathered`, or
+// WATCHED | where its extremes are.
+constexpr u32 UNWANTED = ~0u, WANTED = 0, WATCHED = 1u << 31;
 
 // A target is the value of some rank among `size` gathered keys from `start`; size 0 means none.
-struct Target { u64 start, size, rank; };
+// Of a watched bin only the first and last rank matter, so its size and rank are cut to 32 bits.
+struct alignas(16) Target { u32 column, start, size, rank; };
 
 // Reads a word that other threads change with atomics.
 template <class Word> __device__ inline Word peek(const Word* word) {
@@ -55,7 +57,7 @@ __global__ void __launch_bounds__(512) sort_sample(const T* x, Layout layout, co
     keys[i] = value == value ? key_of(value) : NO_KEY<Key>;
     present += value == value;
   }
-  present = Team{blockDim.x, 1}.reduce(present, Sum());
+  present = Team<1024>{blockDim.x, 1}.reduce(present, Sum());
   __syncthreads();
 
   for (u32 sorted = 2; sorted <= size; sorted *= 2) {  // bitonic
@@ -83,30 +85,31 @@ __global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, co
   const Walk<1> walk(layout, Walk<1>::Tiled{});
   const Ranked<Real> ranked(centers, walk.first_column, walk.active);
   const Bins<Real, KEYED> bins(walk, splitters, intervals, parts, shared_bytes);
-  u32* tallies = reinterpret_cast<u32*>(shared_bytes + bins.table_bytes());
-  each_tile_entry(walk, intervals * parts, [&](u32, u32 slot) { tallies[slot] = 0; });
+  auto tally = [&](int offset) { return &bins.table.template at<u32>(offset); };
+  each_own_row(walk, intervals * parts, [&](int bin) { *tally(bins.offset_of(bin)) = 0; });
   __syncthreads();
 
-  u32* own = tallies + threadIdx.x % u32(layout.tile);
-  bool infinite = false;
-  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T> (&batch)[1][U], const Run&, i64) {
+  Holder<T> largest = 0;
+  u32 missing = 0;
+  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T> (&batch)[1][U], const Run<1>&) {
     Real values[U];
-    int rows[U];
+    int offsets[U];
 #pragma unroll
     for (int u = 0; u < U; u++) {
-      infinite |= is_infinite(batch[0][u]);
+      largest = fmax(largest, fabs(batch[0][u]));
+      missing += batch[0][u] != batch[0][u];
       values[u] = ranked(convert<Real>(batch[0][u]));
     }
-    bins.locate(values, rows);
+    bins.locate(values, offsets);
 #pragma unroll
-    for (int u = 0; u < U; u++)
-      if (values[u] == values[u]) atomicAdd(own + rows[u], 1u);
+    for (int u = 0; u < U; u++) atomicAdd(tally(offsets[u]), 1u);
   });
-  if (infinite) atomicMax(status + SAW_INFINITY, 1ull);
+  if (missing) atomicAdd(tally(bins.offset_of(0)), -missing);  // cheaper than a branch round each NaN
+  if (is_infinite(largest)) atomicMax(status + SAW_INFINITY, 1ull);
   __syncthreads();
 
-  each_tile_entry(walk, intervals * parts, [&](u32 bin, u32 slot) {
-    if (tallies[slot]) atomicAdd(totals + walk.first_column * intervals * parts + bin, u64(tallies[slot]));
+  each_own_row(walk, intervals * parts, [&](int bin) {
+    if (const u32 count = *tally(bins.offset_of(bin))) atomicAdd(totals + walk.first_column * intervals * parts + bin, u64(count));
   });
 }
 
@@ -118,7 +121,7 @@ template <class Weight, class Visit> __device__ u64 scan_bins(i64 bins, Weight w
   const i64 share = bins / warps, first = warp * share + lane;
   u64 own = 0;
   for (i64 bin = first; bin < first + share; bin += 32) own += weight(bin);
-  own = Team{32, 1}.within_warp(own, Sum());
+  own = Team<32, true>{32, 1}.reduce(own, Sum());
   if (lane == 0) warp_totals[warp] = own;
   __syncthreads();
 
@@ -142,12 +145,13 @@ template <class Weight, class Visit> __device__ u64 scan_bins(i64 bins, Weight w
 }
 
 // One block a column; `bins` is a multiple of the block size. `totals` become running totals.
-// A column's row of `gathered` is `capacity` keys for values, then two keys a bin for extremes.
+// A column's row of `gathered` is `capacity` keys for values, then pairs of extremes.
 template <class Key>
 __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 parts, Levels levels, const Key* answers, i64 fullest, i64 capacity, i64 room,
-                                                  u64* cursors, Key* gathered, Target* targets, i64* counts) {
+                                                  u32* cursors, Key* gathered, Target* targets, i64* counts) {
   const i64 column = blockIdx.x, wanted = 2 * levels.count;
   totals += column * bins, cursors += column * bins, answers += column * wanted, targets += column * wanted;
+  gathered += column * room;
 
   const i64 rows = scan_bins(bins, [&](i64 bin) { return totals[bin]; }, [&](i64 bin, u64 before, u64 size) {
     totals[bin] = before + size;
@@ -157,14 +161,15 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
   auto below = [&](i64 bin) { return bin ? totals[bin - 1] : 0; };
 
   for (i64 target = threadIdx.x; target < wanted; target += blockDim.x) {
-    targets[target] = {0, 0, 0};
+    targets[target] = {};
     if (rows == 0 || answers[target] != NO_KEY<Key>) continue;
     const u64 rank[1] = {u64(levels.rank(target, rows))};
-    int bin[1];
-    find_last(totals, bins, 1, rank, bin, [](u64 through, u64 rank) { return through <= rank; });
-    bin[0] += totals[bin[0]] <= rank[0];
-    targets[target] = {u64(bin[0]), totals[bin[0]] - below(bin[0]), rank[0] - below(bin[0])};
-    atomicExch(cursors + bin[0], WANTED);
+    int offset[1];
+    TableColumn<int>{(unsigned char*)totals, 0, 8}.find_last(bins, 1, rank, offset, [](u64 through, u64 rank) { return through <= rank; });
+    const u32 bin = offset[0] / 8 + (totals[offset[0] / 8] <= rank[0]);
+    const u64 size = totals[bin] - below(bin), within = rank[0] - below(bin), cut = Least()(size, u64(~0u));
+    targets[target] = {u32(column), bin, u32(cut), u32(within + 1 == size ? cut - 1 : Least()(within, cut - 2))};
+    atomicExch(cursors + bin, WANTED);
   }
   __syncthreads();
 
@@ -176,11 +181,11 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
     return size <= fullest ? size : 0;
   };
   scan_bins(bins, room_asked, [&](i64 bin, u64 before, u64 size) {
-    if (cursors[bin] != UNWANTED) cursors[bin] = size && before + size <= capacity ? column * room + before : WATCHED;
+    if (cursors[bin] != UNWANTED) cursors[bin] = size && before + size <= capacity ? u32(before) : WATCHED;
   });
   scan_bins(bins, [&](i64 bin) { return u64(cursors[bin] == WATCHED); }, [&](i64 bin, u64 before, u64 watched) {
     if (!watched) return;
-    const u64 extremes = column * room + capacity + 2 * before;
+    const u32 extremes = capacity + 2 * before;
     cursors[bin] = WATCHED | extremes;
     gathered[extremes] = NO_KEY<Key>;
     gathered[extremes + 1] = 0;
@@ -192,60 +197,58 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
 
 template <class T, class Real, bool KEYED, int U>
 __global__ void __launch_bounds__(1024) gather_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 intervals, i64 parts,
-                                                    u64* cursors, Bits<Real>* gathered) {
+                                                    u32* cursors, Bits<Real>* gathered, i64 room) {
   using Key = Bits<Real>;
-  // In shared memory a watched bin holds the last key reported, so a tie is reported once a block.
-  constexpr Key SKIP = 0, GATHER = 1, NONE_YET = 2;
+  // A bin's word in shared memory is SKIP, or GATHER + its number, or, if it is watched, the last
+  // key reported, so that a tie is reported once a block. No key is as low as NONE_YET.
+  constexpr Key SKIP = 0, GATHER = 1, NONE_YET = 1 << 20;
   const Walk<1> walk(layout, Walk<1>::Tiled{});
   const Ranked<Real> ranked(centers, walk.first_column, walk.active);
   const Bins<Real, KEYED> bins(walk, splitters, intervals, parts, shared_bytes);
-  Key* orders = reinterpret_cast<Key*>(shared_bytes + bins.table_bytes());
+  auto order_at = [&](int offset) { return &bins.table.template at<Key>(offset); };
   cursors += walk.first_column * intervals * parts;
-  each_tile_entry(walk, intervals * parts, [&](u32 bin, u32 slot) {
-    const u64 cursor = peek(cursors + bin);
-    orders[slot] = cursor == UNWANTED ? SKIP : cursor & WATCHED ? NONE_YET : GATHER;
+  gathered += walk.first_column * room;
+  each_own_row(walk, intervals * parts, [&](int bin) {
+    const u32 cursor = peek(cursors + bin);
+    *order_at(bins.offset_of(bin)) = cursor == UNWANTED ? SKIP : cursor & WATCHED ? NONE_YET : GATHER + bin;
   });
   __syncthreads();
 
-  Key* own = orders + threadIdx.x % u32(layout.tile);
-  const float per_row = __fdividef(1, layout.tile);
-  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T> (&batch)[1][U], const Run&, i64) {
+  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T> (&batch)[1][U], const Run<1>&) {
     Real values[U];
-    int rows[U];
+    int offsets[U];
+    Key orders[U];
 #pragma unroll
     for (int u = 0; u < U; u++) values[u] = ranked(convert<Real>(batch[0][u]));
-    bins.locate(values, rows);
-    auto cursor = [&](int u) { return cursors + int((rows[u] + 0.5f) * per_row); };
+    bins.locate(values, offsets);
+#pragma unroll
+    for (int u = 0; u < U; u++) orders[u] = peek(order_at(offsets[u]));
 
     // All places are asked for before any is used, so that the round trips overlap.
-    u64 places[U];
-    u32 taken = 0;
+    u32 places[U];
 #pragma unroll
     for (int u = 0; u < U; u++) {
-      const Key order = peek(own + rows[u]);
-      if (order == SKIP || values[u] != values[u]) continue;
-      const Key key = key_of(values[u]);
-      if (order == GATHER) {
-        places[u] = atomicAdd(cursor(u), 1ull);
-        taken |= 1 << u;
-      } else if (order != key) {
-        atomicExch(own + rows[u], key);
-        Key* extremes = gathered + (*cursor(u) ^ WATCHED);
+      places[u] = UNWANTED;
+      if (orders[u] == SKIP || values[u] != values[u]) continue;
+      if (orders[u] < NONE_YET) {
+        places[u] = atomicAdd(cursors + u32(orders[u] - GATHER), 1u);
+      } else if (const Key key = key_of(values[u]); key != orders[u]) {
+        atomicExch(order_at(offsets[u]), key);
+        Key* extremes = gathered + (cursors[bins.bin_at(offsets[u])] ^ WATCHED);
         if (key < peek(extremes)) atomicMin(extremes, key);
         if (key > peek(extremes + 1)) atomicMax(extremes + 1, key);
       }
     }
-    if (!taken) return;
 #pragma unroll
     for (int u = 0; u < U; u++)
-      if (taken >> u & 1) gathered[places[u]] = key_of(values[u]);
+      if (places[u] != UNWANTED) gathered[places[u]] = key_of(values[u]);
   });
 }
 
 // The key of some rank among unordered keys. Each step counts those up to a pivot and moves one
 // bound onto the nearest key. Keys in a bin lie evenly, so an interpolated pivot takes few steps;
 // every third is the midpoint, which bounds the worst case.
-template <class Key> __device__ Key pick(const Team& team, const Key* keys, u32 size, u32 rank) {
+template <class Key, class Threads> __device__ Key pick(const Threads& team, const Key* keys, u32 size, u32 rank) {
   Key low = NO_KEY<Key>, high = 0;
   for (u32 i = team.member(); i < size; i += team.size) low = Least()(low, keys[i]), high = Most()(high, keys[i]);
   low = team.reduce(low, Least());
@@ -272,13 +275,14 @@ template <class Key> __device__ Key pick(const Team& team, const Key* keys, u32 
 
 // A few lanes a target. Those with more than `longest` keys are listed for pick_long_ranks.
 template <class Key>
-__global__ void __launch_bounds__(256) pick_ranks(const Target* targets, i64 count, const Key* gathered, i64 lanes, i64 longest, Key* answers, u32* long_targets, u64* status) {
-  const Team team{u32(lanes), 1};
-  const i64 index = i64(blockIdx.x) * (blockDim.x / team.size) + threadIdx.x / team.size;
+__global__ void __launch_bounds__(256) pick_ranks(const Target* targets, i64 count, const Key* gathered, i64 room, i64 lanes, i64 longest, Key* answers, u32* long_targets, u64* status) {
+  const Team<32, true> team{u32(lanes), 1};
+  const i64 index = i64(blockIdx.x) * (blockDim.x >> team.size_bits()) + (threadIdx.x >> team.size_bits());
   if (index >= count) return;
   const Target target = targets[index];
   const bool leads = team.member() == 0;
   if (target.size == 0) return;
+  gathered += target.column * room;
   if (target.start & WATCHED) {
     if (!leads) return;
     const Key* extremes = gathered + (target.start ^ WATCHED);
@@ -294,10 +298,10 @@ __global__ void __launch_bounds__(256) pick_ranks(const Target* targets, i64 cou
 }
 
 template <class Key>
-__global__ void __launch_bounds__(1024) pick_long_ranks(const Target* targets, const Key* gathered, Key* answers, const u32* long_targets, const u64* status) {
+__global__ void __launch_bounds__(1024) pick_long_ranks(const Target* targets, const Key* gathered, i64 room, Key* answers, const u32* long_targets, const u64* status) {
   for (u64 i = blockIdx.x; i < status[LONG_TARGETS]; i += gridDim.x) {
     const Target target = targets[long_targets[i]];
-    const Key key = pick(Team{blockDim.x, 1}, gathered + target.start, target.size, target.rank);
+    const Key key = pick(Team<1024>{blockDim.x, 1}, gathered + target.column * room + target.start, target.size, target.rank);
     if (threadIdx.x == 0) answers[long_targets[i]] = key;
   }
 }
@@ -305,18 +309,18 @@ __global__ void __launch_bounds__(1024) pick_long_ranks(const Target* targets, c
 // One thread a column. The extremes of its open bins become pairs of splitters; if there are too
 // many bins, neighbours share a pair. Extremes are stored in the order of their bins.
 template <class Real>
-__global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i64 features, i64 wanted, const Bits<Real>* gathered, i64 intervals, Bits<Real>* splitters) {
+__global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i64 features, i64 wanted, const Bits<Real>* gathered, i64 room, i64 intervals, Bits<Real>* splitters) {
   using Key = Bits<Real>;
   const i64 column = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (column >= features) return;
   targets += column * wanted, answers += column * wanted, splitters += column * (intervals + 1);
 
   auto each_open_bin = [&](auto visit) {
-    u64 last = 0;
+    u32 last = 0;
     for (i64 target = 0; target < wanted; target++) {
       if (answers[target] != NO_KEY<Key> || targets[target].size == 0 || targets[target].start <= last) continue;
       last = targets[target].start;
-      visit(gathered + (last ^ WATCHED));
+      visit(gathered + column * room + (last ^ WATCHED));
     }
   };
   i64 open = 0, seen = 0, filled = 0;

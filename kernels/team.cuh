@@ -6,36 +6,50 @@ struct Sum { template <class T> __device__ T operator()(T a, T b) const { return
 struct Least { template <class T> __device__ T operator()(T a, T b) const { return a < b ? a : b; } };
 struct Most { template <class T> __device__ T operator()(T a, T b) const { return a > b ? a : b; } };
 
-// `size` threads whose indices are `spacing` apart; both are powers of two. A team within a warp
-// is on its own, but if teams span warps, the whole block must reduce together.
-struct Team {
+// `size` threads whose indices are `spacing` apart; both are powers of two. All of a block of
+// up to THREADS reduce together, unless teams are PARTING: each within one warp, and on its own.
+template <int THREADS, bool PARTING = false> struct Team {
   u32 size, spacing;
 
-  __device__ u32 member() const { return threadIdx.x / spacing % size; }
+  __device__ int size_bits() const { return __ffs(size) - 1; }
+  __device__ u32 member() const { return threadIdx.x >> (__ffs(spacing) - 1) & (size - 1); }
 
-  // Every member gets the result.
-  template <class T, class Combine> __device__ T reduce(T value, Combine combine) const {
+  // Combines each of N values over the team. Every member gets the results.
+  template <class T, int N, class Combine> __device__ void reduce_each(T (&values)[N], Combine combine) const {
+    within_warp(values, combine);
     const u32 span = size * spacing;
-    value = within_warp(value, combine);
-    if (span <= 32 || size == 1) return value;
+    if (PARTING || span <= 32 || size == 1) return;
 
-    __shared__ T posted[1024];
+    // Each warp posts its result. The members in a warp share out the posts and combine again.
+    __shared__ T posts[N][THREADS];
+    const u32 gap = spacing < 32 ? 32 : spacing, warps = span >> (__ffs(gap) - 1);
+    const u32 sharers = Least()(size >> (__ffs(warps) - 1), warps), first = member() & (sharers - 1);
+    const u32 origin = (threadIdx.x & -span) + (threadIdx.x & (gap - 1));
     __syncthreads();  // the last reduction may still be reading
-    posted[threadIdx.x] = value;
+#pragma unroll
+    for (int i = 0; i < N; i++) posts[i][threadIdx.x] = values[i];
     __syncthreads();
-    // The members in this warp share out the team's other warps, then combine once more.
-    const u32 gap = spacing < 32 ? 32 : spacing, sharers = gap / spacing, warps = span / gap;
-    const u32 origin = threadIdx.x / span * span + threadIdx.x % gap;
-    const u32 used = sharers < warps ? sharers : warps, first = member() % used;
-    value = posted[origin + first * gap];
-    for (u32 warp = first + used; warp < warps; warp += used) value = combine(value, posted[origin + warp * gap]);
-    return Team{used, spacing}.within_warp(value, combine);
+#pragma unroll
+    for (int i = 0; i < N; i++) values[i] = posts[i][origin + first * gap];
+#pragma unroll 1
+    for (u32 warp = first + sharers; warp < warps; warp += sharers)
+#pragma unroll
+      for (int i = 0; i < N; i++) values[i] = combine(values[i], posts[i][origin + warp * gap]);
+    Team{sharers, spacing}.within_warp(values, combine);
   }
 
-  template <class T, class Combine> __device__ T within_warp(T value, Combine combine) const {
-    const u32 span = size * spacing < 32 ? size * spacing : 32;
-    const u32 mask = ~0u >> (32 - span) << (threadIdx.x % 32 & ~(span - 1));
-    for (u32 distance = spacing; distance < span; distance *= 2) value = combine(value, __shfl_xor_sync(mask, value, distance));
-    return value;
+  template <class T, class Combine> __device__ T reduce(T value, Combine combine) const {
+    T values[1] = {value};
+    reduce_each(values, combine);
+    return values[0];
+  }
+
+ private:
+  template <class T, int N, class Combine> __device__ void within_warp(T (&values)[N], Combine combine) const {
+    const u32 span = Least()(size * spacing, 32u), mask = ~0u >> (32 - span) << (threadIdx.x % 32 & -span);
+#pragma unroll 1
+    for (u32 distance = spacing; distance < span; distance *= 2)
+#pragma unroll
+      for (int i = 0; i < N; i++) values[i] = combine(values[i], __shfl_xor_sync(PARTING ? mask : ~0u, values[i], distance));
   }
 };

@@ -9,18 +9,12 @@
 
 enum Norm { L1, L2, MAX };
 
-// Row r starts at r / inner * outer_stride + r % inner * inner_stride.
-struct RowStrides { i64 outer_stride, feature_stride, inner_stride; };
+// The block is segments of `rows` rows, and `blocks` CUDA blocks take each segment.
+struct RowStrides { i64 segment, feature, row; };
 struct RowLayout {
-  i64 rows, features, inner;
+  i64 rows, features, blocks;
   RowStrides in, out;
   i64 team, spacing;
-
-  __device__ i64 start(const RowStrides& strides, i64 row) const {
-    if (inner == 1) return row * strides.outer_stride;
-    if (inner == rows) return row * strides.inner_stride;
-    return row / inner * strides.outer_stride + row % inner * strides.inner_stride;
-  }
 };
 
 // A sum of |x| or of squares, kept relative to the largest |x| so that it stays in range.
@@ -52,10 +46,8 @@ template <class Real, Norm NORM> struct ScaledSum {
     sum += part;
   }
 
-  // The norm of the team's scaled values: 1 for a row of zeros, NaN for one that is not finite.
-  __device__ Real norm(const Team& team) {
-    raise_to(team.reduce(largest, Most()));
-    if (NORM != MAX) sum = team.reduce(sum, Sum());
+  // The norm of the scaled values: 1 for a row of zeros, NaN for one that is not finite.
+  __device__ Real norm() const {
     if (!is_finite(from_bits(largest))) return not_a_number<Real>();
     return largest == 0 ? 1 : NORM == MAX ? scaled(from_bits(largest)) : NORM == L2 ? sqrt(sum) : sum;
   }
@@ -63,30 +55,33 @@ template <class Real, Norm NORM> struct ScaledSum {
 
 template <class In, class Out, class Real, Norm NORM, int ROWS, int ITEMS, int WIDTH, bool TALL, int THREADS>
 __global__ void __launch_bounds__(THREADS) unit_rows(const In* x, Out* out, int* report, RowLayout layout) {
-  const Team team{u32(layout.team), u32(layout.spacing)};
-  const u32 teams = THREADS / team.size, own = team.spacing == 1 ? threadIdx.x / team.size : threadIdx.x % teams;
-  const i64 first_row = i64(blockIdx.x) * teams * ROWS + (TALL ? own * ROWS : own), row_step = TALL ? 1 : teams;
+  const Team<THREADS> team{u32(layout.team), u32(layout.spacing)};
+  const u32 teams = THREADS >> team.size_bits(), own = team.spacing == 1 ? threadIdx.x >> team.size_bits() : threadIdx.x & (teams - 1);
+  const u32 segment = blockIdx.x < layout.blocks ? 0 : blockIdx.x / u32(layout.blocks);
+  const i64 first_row = (blockIdx.x - segment * layout.blocks) * teams * ROWS + (TALL ? own * ROWS : own);
+  const int rows_left = min(layout.rows - first_row, i64(ROWS * THREADS));
   const int features = layout.features, item_step = team.size * WIDTH, chunk = ITEMS * item_step;
   const int first_feature = team.member() * WIDTH;
   Real values[ROWS][ITEMS * WIDTH];
 
-  // Calls visit(row, item, offset) on each pack of the chunk at `start` that lies in the block.
-  auto each_pack = [&](const RowStrides& strides, int start, auto visit) {
+  // Calls visit(row, item, address) on each pack of the chunk at `start` that lies in the block.
+  auto each_pack = [&](auto* data, const RowStrides& strides, int start, auto visit) {
+    const i64 feature_stride = WIDTH > 1 ? 1 : strides.feature;
+    data += segment * strides.segment + first_row * strides.row + (start + first_feature) * feature_stride;
 #pragma unroll
-    for (int r = 0; r < (TALL ? 1 : ROWS); r++) {
-      const i64 row = first_row + r * row_step, origin = layout.start(strides, row);
+    for (int r = 0; r < (TALL ? 1 : ROWS); r++, data += teams * strides.row) {
+      const int features_left = r * int(teams) < rows_left ? features - start - first_feature : 0;
+      auto* address = data;
 #pragma unroll
-      for (int item = 0; item < ITEMS; item++) {
-        const int feature = start + first_feature + item * item_step;
-        if (row < layout.rows && feature < features) visit(r, item, origin + (WIDTH > 1 ? feature : feature * strides.feature_stride));
-      }
+      for (int item = 0; item < ITEMS; item++, address += item_step * feature_stride)
+        if (item * item_step < features_left) visit(r, item, address);
     }
   };
   constexpr int V = TALL ? ROWS : WIDTH;
   auto held = [&](int r, int item, int lane) -> Real& { return TALL ? values[lane % ROWS][item] : values[r][item * WIDTH + lane]; };
   auto load = [&](int start) {
     Pack<In, V> packs[TALL ? 1 : ROWS][ITEMS] = {};
-    each_pack(layout.in, start, [&](int r, int item, i64 offset) { packs[r][item] = load_pack<V>(x + offset); });
+    each_pack(x, layout.in, start, [&](int r, int item, const In* from) { packs[r][item] = load_pack<V>(from); });
 #pragma unroll
     for (int r = 0; r < (TALL ? 1 : ROWS); r++)
 #pragma unroll
@@ -104,22 +99,32 @@ __global__ void __launch_bounds__(THREADS) unit_rows(const In* x, Out* out, int*
     if (start + chunk >= features) break;
   }
 
+  Bits<Real> largest[ROWS];
+  Real totals[ROWS];
+#pragma unroll
+  for (int r = 0; r < ROWS; r++) largest[r] = sums[r].largest;
+  team.reduce_each(largest, Most());
+#pragma unroll
+  for (int r = 0; r < ROWS; r++) sums[r].raise_to(largest[r]), totals[r] = sums[r].sum;
+  if (NORM != MAX) team.reduce_each(totals, Sum());
+
   Divisor<Real> norms[ROWS];
 #pragma unroll
   for (int r = 0; r < ROWS; r++) {
-    norms[r] = Divisor<Real>(sums[r].norm(team));
+    sums[r].sum = totals[r];
+    norms[r] = Divisor<Real>(sums[r].norm());
     if (norms[r].value != norms[r].value) raise_flags(report, BAD_INPUT);
   }
 
   for (;; load(start -= chunk)) {
-    each_pack(layout.out, start, [&](int r, int item, i64 offset) {
+    each_pack(out, layout.out, start, [&](int r, int item, Out* to) {
       Pack<Out, V> pack;
 #pragma unroll
       for (int lane = 0; lane < V; lane++) {
         const int row = TALL ? lane : r;
         pack.lane[lane] = convert<Out>(norms[row].divide(sums[row].scaled(held(r, item, lane))));
       }
-      store_pack(out + offset, pack);
+      store_pack(to, pack);
     });
     if (start == 0) break;
   }

@@ -10,6 +10,8 @@
 //   flat packs     the whole block is contiguous, with columns interleaved. It is walked as one
 //                  run with a step that is a multiple of the row, so each lane of a pack stays on
 //                  one column, and 3 or 127 columns coalesce as well as 128.
+//
+// Offsets have 64 bits. Columns, lanes and one thread's packs are counted in 32.
 #pragma once
 #include "numbers.cuh"
 
@@ -25,23 +27,29 @@ struct Layout {
   i64 tile;  // columns in a CUDA block, for walks that keep tables in shared memory
 };
 
-// A thread's share of one run: packs at first, first + step, ... of which [begin, end) counts.
-struct Run {
-  i64 base, stride, begin, end, first, step;
-  __device__ i64 offset(i64 index) const { return base + index * stride; }
-  __device__ bool holds(i64 index, i64 count = 1) const { return index >= begin && index + count <= end; }
+// What is left of a thread's share of one run: `packs` packs, `jump` apart, from `offset`.
+// The first lacks its `head` lanes, and the last all from lane `tail` on.
+template <int V> struct Run {
+  i64 offset, jump;
+  int packs, head, tail;
+
+  __device__ bool starts_with_whole(int count) const { return V == 1 ? packs >= count : head == 0 && packs >= count + (tail < V); }
+  __device__ bool holds(int pack, int lane) const {
+    return pack < packs && (V == 1 || ((pack > 0 || lane >= head) && (pack + 1 < packs || lane < tail)));
+  }
+  __device__ void advance(int count) { offset += count * jump, packs -= count, head = 0; }
 };
 
 template <int V> struct Walk {
   const Layout& layout;
-  i64 number, first_column, first_segment, position;
+  u32 number, first_column, first_segment, position;
   bool active;
 
   // Threads of the whole grid, over all columns.
   __device__ explicit Walk(const Layout& layout_) : layout(layout_) {
-    number = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    number = blockIdx.x * blockDim.x + threadIdx.x;
     active = number < layout.threads;
-    first_column = number / layout.column_divisor % layout.features;
+    first_column = digit(number, layout.column_divisor, layout.features);
     stand(number);
   }
 
@@ -49,89 +57,80 @@ template <int V> struct Walk {
   // that follow each other take neighbouring tiles of the same rows, and so share cache lines.
   struct Tiled {};
   __device__ Walk(const Layout& layout_, Tiled) : layout(layout_) {
-    u32 tile = layout.tile, tiles = (layout.features + tile - 1) / tile, depth = blockDim.x / tile;
-    first_column = i64(blockIdx.x % tiles) * tile + threadIdx.x % tile;
-    number = i64(blockIdx.x / tiles) * depth + threadIdx.x / tile;
+    u32 tile = layout.tile, tiles = (u32(layout.features) + tile - 1) / tile, depth = blockDim.x / tile;
+    first_column = blockIdx.x % tiles * tile + threadIdx.x % tile;
+    number = blockIdx.x / tiles * depth + threadIdx.x / tile;
     active = first_column < layout.features && threadIdx.x < depth * tile && number < layout.across * layout.along;
     stand(number);
   }
 
   __device__ bool flat() const { return V > 1 && layout.flat; }
 
-  __device__ i64 column(int lane) const {
-    return flat() ? (number * V + lane) / layout.column_divisor % layout.features : first_column;
+  __device__ u32 column(int lane) const {
+    return flat() ? digit(number * V + lane, layout.column_divisor, layout.features) : first_column;
   }
 
+  // Calls visit(run, segment) on each of the thread's runs.
   template <class Visit> __device__ void each_run(Visit visit) const {
     if (!active) return;
+#pragma unroll 1
     for (i64 segment = first_segment; segment < (flat() ? 1 : layout.segments); segment += layout.across) {
-      i64 start = first_column * layout.feature_stride + segment * layout.segment_stride;
-      Run run;
-      if (V == 1) run = {start, layout.stride, 0, layout.length, position, layout.along};
-      else if (flat()) run = {0, 1, 0, layout.features * layout.segments * layout.length, number * V, layout.threads * V};
-      else run = {0, 1, start, start + layout.length, (start & -i64(8 * V)) + position * V, layout.along * V};
-      visit(run, segment);
+      const i64 start = first_column * layout.feature_stride + segment * layout.segment_stride;
+      if constexpr (V == 1) {
+        const int count = u64(layout.length - position + layout.along - 1) / layout.along;
+        visit(Run<V>{start + position * layout.stride, layout.along * layout.stride, count, 0, 1}, segment);
+      } else {
+        const i64 begin = flat() ? 0 : start, size = layout.length * (flat() ? layout.features * layout.segments : 1);
+        visit(packs_in(begin, begin + size, flat() ? number : position, flat() ? layout.threads : layout.along), segment);
+      }
     }
   }
 
-  // Calls visit(values, run, index) on batches of U packs, all loaded before any is used. What lies outside
-  // the run reads as NaN, which every statistic skips.
+  // Calls visit(values, run) on batches of U packs, all loaded before any is used. What lies
+  // outside the run reads as NaN, which every statistic skips.
   template <class Real, int U, class T, class Visit> __device__ void each_batch(const T* x, Visit visit) const {
-    each_run([&](const Run& run, i64) {
-      for (i64 index = run.first; index < run.end; index += U * run.step) {
+    each_run([&](Run<V> run, i64) {
+#pragma unroll 1
+      for (; run.packs > 0; run.advance(U)) {
         Real values[V][U];
-        load_batch(x, run, index, values);
-        visit(values, run, index);
+        load_batch(x + run.offset, run, values);
+        visit(values, run);
       }
     });
   }
 
  private:
-  __device__ void stand(i64 member) {
-    first_segment = flat() ? 0 : member / layout.across_divisor % layout.across;
-    position = member / layout.along_divisor % layout.along;
+  __device__ void stand(u32 member) {
+    first_segment = flat() ? 0 : digit(member, layout.across_divisor, layout.across);
+    position = digit(member, layout.along_divisor, layout.along);
   }
 
-  template <class T, class Real, int U>
-  __device__ static void load_batch(const T* x, const Run& run, i64 index, Real (&values)[V][U]) {
-    const T* from = x + run.offset(index);
-    const i64 jump = run.step * run.stride;
-    if (run.holds(index, (U - 1) * run.step + V)) {
+  __device__ static u32 digit(u32 number, u32 divisor, u32 count) { return number / divisor % count; }
+
+  __device__ static Run<V> packs_in(i64 begin, i64 end, i64 member, i64 members) {
+    const i64 jump = members * V;
+    i64 first = (begin & -i64(8 * V)) + member * V;
+#pragma unroll 1
+    while (first + V <= begin) first += jump;
+    const int packs = first < end ? u64(end - first + jump - 1) / jump : 0;
+    const i64 last = end - (first + (packs - 1) * jump);
+    return {first, jump, packs, int(first < begin ? begin - first : 0), int(last < V ? last : V)};
+  }
+
+  template <class T, class Real, int U> __device__ static void load_batch(const T* from, const Run<V>& run, Real (&values)[V][U]) {
+    if (run.starts_with_whole(U)) {
       Pack<T, V> packs[U];
 #pragma unroll
-      for (int u = 0; u < U; u++) packs[u] = load_pack<V>(from + u * jump);
+      for (int u = 0; u < U; u++, from += run.jump) packs[u] = load_pack<V>(from);
 #pragma unroll
       for (int u = 0; u < U; u++)
 #pragma unroll
         for (int lane = 0; lane < V; lane++) values[lane][u] = convert<Real>(packs[u].lane[lane]);
     } else {
 #pragma unroll
-      for (int u = 0; u < U; u++)
+      for (int u = 0; u < U; u++, from += run.jump)
 #pragma unroll
-        for (int lane = 0; lane < V; lane++)
-          values[lane][u] = run.holds(index + u * run.step + lane) ? convert<Real>(from[u * jump + lane]) : not_a_number<Real>();
+        for (int lane = 0; lane < V; lane++) values[lane][u] = run.holds(u, lane) ? convert<Real>(from[lane]) : not_a_number<Real>();
     }
   }
 };
-
-// Calls visit(row, slot) for `rows` entries of each column of the block's tile. In shared
-// memory such a table is [row][tile], so that the lanes of a warp read different banks.
-template <class Visit> __device__ void each_tile_entry(const Walk<1>& walk, int rows, Visit visit) {
-  u32 tile = walk.layout.tile, depth = blockDim.x / tile;
-  if (walk.first_column >= walk.layout.features || threadIdx.x >= depth * tile) return;
-  for (u32 row = threadIdx.x / tile; row < rows; row += depth) visit(row, row * tile + threadIdx.x % tile);
-}
-
-// For U values at once, the offset of the last of `count` ascending entries, `stride` apart, that
-// precedes(entry, value); 0 if none does. The searches interleave, which hides their latency.
-template <int U, class Entry, class Offset, class Precedes>
-__device__ inline void find_last(const Entry* entries, int count, Offset stride, const Entry (&values)[U], Offset (&found)[U], Precedes precedes) {
-#pragma unroll
-  for (int u = 0; u < U; u++) found[u] = 0;
-#pragma unroll 1
-  for (; count > 1; count -= count / 2) {
-    const Offset jump = count / 2 * stride;
-#pragma unroll
-    for (int u = 0; u < U; u++) found[u] += precedes(entries[found[u] + jump], values[u]) ? jump : 0;
-  }
-}

@@ -17,6 +17,7 @@ from gpuscale.backends.cuda.layout import (
     contiguous_strides,
     element_strides,
     grid_layout,
+    tile_batch,
     tiled_launch,
     widest_tile,
 )
@@ -92,7 +93,7 @@ def _contiguous_launch(
         if column_bytes > limit:
             return partial(_apply_by_address, map, shape, source, result, device)
         rank = kernel(
-            device, "rank_map.cu", "rank_columns", formula, source, result, tuning.TILE_BATCH
+            device, "rank_map.cu", "rank_columns", formula, source, result, tile_batch(table.dtype)
         )
         tile = widest_tile(geometry, column_bytes, limit)
         tiled = tiled_launch(geometry, rank, tile, levels, tile * column_bytes)
@@ -127,8 +128,11 @@ def _norm_launch(
     rows = kernel(
         device, "unit_norm.cu", "unit_rows", source, result, real, map.norm.upper(), *plan[:5]
     )
-    layout = struct(outer * inner, features, inner, *strides, *out_strides, plan.team, plan.spacing)
-    return Launch(rows, plan.blocks(outer * inner), plan.threads, (layout,))
+    if inner == 1:  # one segment, with the rows along the outer axis
+        outer, inner, strides, out_strides = 1, outer, strides[::-1], out_strides[::-1]
+    blocks = plan.blocks(inner)
+    layout = struct(inner, features, blocks, *strides, *out_strides, plan.team, plan.spacing)
+    return Launch(rows, outer * blocks, plan.threads, (layout,))
 
 
 def _apply_by_address(

@@ -1,6 +1,6 @@
 """Exact quantiles on the current device: sizes the work of kernels/select.cu and runs it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -12,6 +12,7 @@ from gpuscale.backends.cuda.layout import (
     Layout,
     even_share,
     power_of_two,
+    tile_batch,
     tiled_launch,
     widest_tile,
 )
@@ -19,7 +20,7 @@ from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
 from gpuscale.summaries import Levels
 from gpuscale.typing import Array, Floats
 
-_TARGET_WORDS = 3
+_TARGET_WORDS = 4
 
 
 class Binning(NamedTuple):
@@ -31,9 +32,9 @@ class Binning(NamedTuple):
     def bins(self) -> int:
         return self.intervals * self.parts
 
-    def shared_bytes(self, key_bytes: int, word_bytes: int) -> int:
-        """What one column takes: its splitters and densities, and a word a bin."""
-        return 2 * self.intervals * key_bytes + self.bins * word_bytes
+    def shared_bytes(self, key: np.dtype[Any]) -> int:
+        """What one column takes; see `Bins` in kernels/bins.cuh."""
+        return self.intervals * (self.parts + 3) * key.itemsize
 
 
 _LATER_ROUNDS = Binning(32, 64, keyed=True)
@@ -87,12 +88,12 @@ class Selection:
         budget = tuning.WORK_BYTES + int(share * block.nbytes)
         expected = 2 * self.rows * count // self.binning.bins
         wanted = min(max(expected, self.rows // 16, 64), self.rows // 3 + 64)
-        self.capacity = min(wanted, budget * 3 // 4 // self.key.itemsize)
+        self.capacity = min(wanted, budget * 3 // 4 // self.key.itemsize, 1 << 30)
         self.room = self.capacity + 2 * min(self.targets, tuning.MOST_BINS)
         column_bytes = self.targets * self.key.itemsize
         if not self.whole:
-            column_bytes += self.room * self.key.itemsize + self.targets * (8 * _TARGET_WORDS + 4)
-            column_bytes += 16 * max(self.binning.bins, _LATER_ROUNDS.bins)
+            column_bytes += self.room * self.key.itemsize + self.targets * 4 * (_TARGET_WORDS + 1)
+            column_bytes += 12 * max(self.binning.bins, _LATER_ROUNDS.bins)
         most = max(budget // column_bytes, 1)
         self.columns = even_share(geometry.features, most)
 
@@ -102,17 +103,13 @@ class Selection:
         needed = power_of_two(min(tuning.BINS_PER_LEVEL * levels, self.rows // 2))
         bins = min(max(needed, tuning.FEWEST_BINS), tuning.MOST_BINS)
         binning = Binning(intervals, bins // intervals)
-
-        def column_bytes(binning: Binning) -> int:
-            return binning.shared_bytes(self.key.itemsize, self.key.itemsize)
-
         limit = card(self.device).shared_bytes
-        while column_bytes(binning) > limit:
+        while binning.shared_bytes(self.key) > limit:
             binning = Binning(intervals, binning.parts // 2)
-        tile = widest_tile(geometry, column_bytes(binning), limit)
+        tile = widest_tile(geometry, binning.shared_bytes(self.key), limit)
         while binning.bins < min(self.rows // tuning.ROWS_PER_BIN, tuning.MOST_BINS):
             finer = Binning(intervals, 2 * binning.parts)
-            if tile * column_bytes(finer) > limit // 3:
+            if tile * finer.shared_bytes(self.key) > limit // 3:
                 break
             binning = finer
         return binning
@@ -134,7 +131,7 @@ class Selection:
         )
         self._sort_sample(work)
         if not self.whole:
-            targets = cupy.empty((features, self.targets, _TARGET_WORDS), np.uint64)
+            targets = cupy.empty((features, self.targets, _TARGET_WORDS), np.uint32)
             gathered = cupy.empty((features, self.room), self.key)
         while True:
             if not self.whole:
@@ -151,7 +148,7 @@ class Selection:
             binning, fullest = _LATER_ROUNDS, min(4 * fullest, 1 << 31)
             self._kernel("narrow_bins", self.real).spread(
                 features, 32, targets, work.answers, features, self.targets, gathered,
-                binning.intervals, work.splitters,
+                self.room, binning.intervals, work.splitters,
             )  # fmt: skip
             work.status.fill(0)
 
@@ -171,20 +168,19 @@ class Selection:
     ) -> None:
         features = work.block.shape[1]
         totals = cupy.zeros((features, binning.bins), np.uint64)
-        cursors = cupy.empty_like(totals)
-        self._read(work, binning, "count_bins", 4, totals, work.status)
+        cursors = cupy.empty(totals.shape, np.uint32)
+        self._read(work, binning, "count_bins", totals, work.status)
         self._kernel("plan_bins", self.key)(
             features, max(binning.bins // 16, 32),
             totals, binning.bins, binning.parts, self.levels, work.answers, fullest,
             self.capacity, self.room, cursors, gathered, targets, work.counts,
         )  # fmt: skip
-        self._read(work, binning, "gather_bins", self.key.itemsize, cursors, gathered)
+        self._read(work, binning, "gather_bins", cursors, gathered, self.room)
 
-    def _read(self, work: Work, binning: Binning, name: str, word: int, *outputs: Array) -> None:
-        """One read of the block, with `word` bytes of shared memory for each bin."""
+    def _read(self, work: Work, binning: Binning, name: str, *outputs: Any) -> None:
         geometry = Geometry.of_block(work.block)
-        read = self._kernel(name, self.source, self.real, binning.keyed, tuning.TILE_BATCH)
-        column_bytes = binning.shared_bytes(self.key.itemsize, word)
+        read = self._kernel(name, self.source, self.real, binning.keyed, tile_batch(self.real))
+        column_bytes = binning.shared_bytes(self.key)
         tile = widest_tile(geometry, column_bytes, read.card.shared_bytes)
         launch = tiled_launch(geometry, read, tile, binning.bins, tile * column_bytes)
         read(
@@ -199,11 +195,11 @@ class Selection:
         lanes = min(max(power_of_two(self.rows // binning.bins // 16), 4), 32)
         long_targets = cupy.empty(count, np.uint32)
         self._kernel("pick_ranks", self.key).spread(
-            count * lanes, 256, targets, count, gathered, lanes, lanes * tuning.KEYS_PER_LANE,
-            work.answers, long_targets, work.status,
+            count * lanes, 256, targets, count, gathered, self.room, lanes,
+            lanes * tuning.KEYS_PER_LANE, work.answers, long_targets, work.status,
         )  # fmt: skip
         pick_long = self._kernel("pick_long_ranks", self.key)
         pick_long(
             min(count, pick_long.resident_blocks(1024)), 1024,
-            targets, gathered, work.answers, long_targets, work.status,
+            targets, gathered, self.room, work.answers, long_targets, work.status,
         )  # fmt: skip

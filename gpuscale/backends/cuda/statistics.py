@@ -9,7 +9,7 @@ from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerS
 from gpuscale.typing import Array, Floats
 
 EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=8)
-MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4)
+MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16)
 
 _SMALLEST_SAFE_VARIANCE = 1e-280
 

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from gpuscale.backends.cuda.kernels import template
-from gpuscale.maps import FLOAT64, Affine, Log, Map, Power, Quantile
+from gpuscale.maps import FLOAT64, Affine, Log, Map, Power, Quantile, edge_bits
 from gpuscale.typing import Array
 
 
@@ -15,7 +15,7 @@ def formula(map: Map, source: np.dtype[Any], result: np.dtype[Any], offset: str 
     if isinstance(map, Quantile):
         return template("Ranks", real, map.inverse, map.normal, offset)
     if isinstance(map, Power):
-        return template("Power", real, map.inverse, map.sides)
+        return template("Power", real, map.inverse, map.sides, edge_bits(source))
     return template(type(map).__name__, real, map.inverse)
 
 

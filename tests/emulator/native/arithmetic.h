@@ -85,6 +85,7 @@ inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 #define __powf powf
 inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * (0 / b) : a / b; }
 inline float __saturatef(float x) { return min(max(x, 0.0f), 1.0f); }
+inline int __float2int_ru(float x) { return int(ceilf(x)); }
 
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline double normcdf(double x) { return erfcl(-x * M_SQRT1_2l) / 2; }
