@@ -11,7 +11,6 @@
 #pragma weak __tsan_release
 #pragma weak __tsan_get_current_fiber
 #pragma weak __tsan_create_fiber
-#pragma weak __tsan_destroy_fiber
 #pragma weak __tsan_switch_to_fiber
 
 #define UNDER_ASAN if (__asan_poison_memory_region)

@@ -268,7 +268,7 @@ extern "C" const char* launch(const Kernel* launched, const dim3* shapes, size_t
   UNDER_TSAN scheduler.tsan = __tsan_get_current_fiber();
   for (int t = 0; t < threads; t++) {
     fibers[t].index = unravel(t, blockDim);
-    UNDER_TSAN fibers[t].tsan = __tsan_create_fiber(0);
+    UNDER_TSAN if (!fibers[t].tsan) fibers[t].tsan = __tsan_create_fiber(0);
   }
   unsigned char* guard = dynamic_shared + dynamic_bytes;
   const size_t unused = sizeof dynamic_shared - dynamic_bytes;
@@ -278,7 +278,6 @@ extern "C" const char* launch(const Kernel* launched, const dim3* shapes, size_t
   const char* error = run_grid(threads, dynamic_bytes, Order(order, threads));
 
   UNDER_ASAN __asan_unpoison_memory_region(guard, unused);
-  UNDER_TSAN for (int t = 0; t < threads; t++) __tsan_destroy_fiber(fibers[t].tsan);
   const bool overrun = std::count(guard, guard + GUARD_BYTES, GUARD) != GUARD_BYTES;
   return overrun ? "write past the end of dynamic shared memory" : error;
 }
