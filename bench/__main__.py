@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, help=f"how long to repeat each call (default: {ROW_SECONDS})")
     add("--gigabytes", type=float, help=f"the size of the large inputs (default: {GIGABYTES})")
     add("--full", action="store_true", help="every variant at every width and layout")
+    add("--no-limits", action="store_true", help="give slow peers the whole input too")
     add("--toy", action="store_true", help="tiny inputs, to check the harness")
     add("--emulate", action="store_true", help="the GPU cases at toy size on the tests' emulator")
     add("--no-precompile", action="store_true", help="quicker where the kernel cache is warm")
@@ -87,6 +88,7 @@ def _selected(options: argparse.Namespace) -> Iterator[Case]:
         case = replace(
             case,
             contenders=tuple(contenders),
+            limits_peers=not options.no_limits,
             scalers=tuple(name for name in case.scalers if name in options.scaler),
             operations=tuple(name for name in case.operations if name in options.operation),
         )

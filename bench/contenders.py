@@ -46,10 +46,10 @@ class Contender:
     def build(self, scaler: str, source: Input) -> Any:
         return resolve_name(self.builder)(scaler, source)
 
-    def input_for(self, scaler: str, source: Input) -> Input:
+    def input_for(self, scaler: str, source: Input, limited: bool) -> Input:
         """What this contender is given in place of `source`."""
         source = replace(source, container=self.container or source.container)
-        return self.limits[scaler].shrink(source) if scaler in self.limits else source
+        return self.limits[scaler].shrink(source) if limited and scaler in self.limits else source
 
     def can_run(self, source: Input) -> bool:
         holder = CONTAINERS[self.container or source.container].package

@@ -28,6 +28,7 @@ class Case:
     operations: tuple[str, ...]
     contenders: tuple[str, ...] = ("gpuscale",)
     scalers: tuple[str, ...] = tuple(SCALERS)
+    limits_peers: bool = True
 
     def trials(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each contender and scaler that apply, with their operations."""

@@ -79,7 +79,7 @@ def _steady_calls(case: Case, duration: float) -> Iterator[Row]:
         return meters.copy_seconds(values, case.source, duration)
 
     def measure(name: str, scaler: str, operation: str) -> Row:
-        source = CONTENDERS[name].input_for(scaler, case.source)
+        source = CONTENDERS[name].input_for(scaler, case.source, case.limits_peers)
         if (name, scaler) not in trials:
             is_new_contender = all(name != earlier for earlier, _ in trials)
             trials.clear()
