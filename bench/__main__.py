@@ -66,6 +66,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _repeatable(arguments: Sequence[str]) -> str:
+    """The arguments, without those that mean nothing on another machine."""
+    local = argparse.ArgumentParser()
+    local.add_argument("--output")
+    local.add_argument("--commit")
+    return shlex.join(local.parse_known_args(arguments)[1])
+
+
 def _selected(options: argparse.Namespace) -> Iterator[Case]:
     nbytes = 1e9 * (options.gigabytes or GIGABYTES[options.device])
     for case in PLANS[options.device](nbytes, options.full):
@@ -132,7 +140,7 @@ def main(arguments: Sequence[str]) -> int:
         parser.error(f"no {options.device} case passes these filters")
     run: results.Run = results.describe_machine(options.device) | {
         "commit": options.commit or results.current_commit(),
-        "arguments": shlex.join(arguments),
+        "arguments": _repeatable(arguments),
         "toy": options.toy,
         "planned": sum(len(operations) for case in cases for *_, operations in case.trials()),
         "seconds": 0,

@@ -9,6 +9,7 @@ from matplotlib import figure as drawing
 from matplotlib import rc_context
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator
 
 from bench.figures import FIT, PEERS, TRANSFORM, Figure, Table
 from bench.scalers import SCALERS
@@ -58,6 +59,7 @@ def _draw_panel(axes: Any, panel: Panel, groups: dict[str, list[Figure]]) -> Non
     axes.set_yticks(range(len(SCALERS)), list(SCALERS))
     lowest, highest = axes.get_xlim()
     axes.set_xlim(min(lowest, 0.95), highest * (highest / lowest) ** 0.2)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
     axes.axvline(1, color="0.35", linewidth=0.8)

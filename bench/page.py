@@ -20,7 +20,7 @@ OPENING = """\
 ![Each scaler's speed beside its target](performance.svg)
 
 Scaling is bound by memory. A **copy** is a device-to-device memcpy of X, timed in the same run,
-and a **read** is half of one; no fit can take less than a read, nor a transform less than a copy.
+and a **read** is half of one: about the least that a transform and a fit can take.
 Times are wall-clock medians through the public API, with the GPU waited for. Each result is first
 checked against an independent float64 reference on sampled rows and columns.
 

@@ -24,6 +24,8 @@ WORST_GAPS, FAILURES_SHOWN = 10, 6
 
 
 def number(value: float) -> str:
+    if value < 0.01:
+        return "<0.01"
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 

@@ -42,6 +42,7 @@ def test_every_cpu_suite_runs(bench):
     assert len(run["rows"]) == run["planned"]
     assert found(run, "suite") == {case.suite for case in PLANS["cpu"](1e9, False)}
     assert found(run, "scaler") == set(SCALERS)
+    assert run["arguments"] == "--toy --device cpu"
     assert run["kernels"] == results.kernels_hash()
     assert run["versions"]["numpy"] == np.__version__
 
