@@ -103,3 +103,23 @@ def hard_inputs(name, dtype):
         outside = {"box-cox": column <= 0, "log1p": column <= -1}.get(name, np.False_)
         if not (outside.any() or (name in NORMS and np.isnan(column).any())):
             yield torch.tensor(np.column_stack([column, 1 + np.arange(len(column))])).to(dtype)
+
+
+class DLPack:
+    """An array that offers nothing but DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class CudaInterface:
+    """An array that offers nothing but `__cuda_array_interface__`."""
+
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__

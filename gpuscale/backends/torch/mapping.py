@@ -4,6 +4,8 @@ Per-feature values come from the table alone. Only the map's kind and options ar
 table may be a buffer that a compiled graph takes as an input.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +14,9 @@ from gpuscale import formulas
 from gpuscale.backends.torch import quantile
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, float_dtype
 from gpuscale.backends.torch.ops import OPS
-from gpuscale.maps import FLOAT32, Affine, Log, Map, Power, Quantile, UnitNorm
+from gpuscale.maps import FLOAT32, Affine, Log, Map, Power, Quantile, UnitNorm, edge_bits
+
+_EDGE_BITS = {dtype: edge_bits(numpy_dtype) for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 
 
 def table_dtype(map: Map, source: torch.dtype) -> torch.dtype:
@@ -30,7 +34,10 @@ def make_table(map: Map, rounding: torch.dtype, device: torch.device) -> Tensor:
     precision = NUMPY_DTYPES[torch.promote_types(rounding, torch.float32)]
     if isinstance(map, Quantile):
         table = map.table(precision, NUMPY_DTYPES[rounding])
-    elif isinstance(map, Affine | Log | Power):
+    elif isinstance(map, Affine):
+        output_range = np.tile(map.output_range(precision)[:, None], len(map.scale))
+        table = np.concatenate([map.table(precision), output_range])
+    elif isinstance(map, Log | Power):
         table = map.table(precision)
     else:
         table = np.empty(0, precision)
@@ -46,17 +53,28 @@ def apply(map: Map, table: Tensor, x: Tensor, axis: int) -> Tensor:
         formula = quantile.value_at if map.inverse else quantile.rank
         last = x.ndim - 1
         return formula(x.transpose(axis, last), quantiles, map.normal).transpose(axis, last)
-    x = x.to(table.dtype)
+    source, x = x.dtype, x.to(table.dtype)
     if isinstance(map, UnitNorm):
         return formulas.unit_norm(OPS, x, map.norm, axis)
     rows = table.reshape(*table.shape, *[1] * (x.ndim - 1 - axis)).unbind()
     if isinstance(map, Affine):
-        if map.inverse:
-            return formulas.affine_inverse(OPS, x, rows, map.span, map.bias)
-        return formulas.affine(OPS, x, rows, map.span, map.bias, map.clip)
+        return _affine(map, x, rows)
     if isinstance(map, Log):
         return (formulas.log_inverse if map.inverse else formulas.log)(OPS, x, rows)
-    return (formulas.power_inverse if map.inverse else formulas.power)(OPS, x, rows)
+    if map.inverse:
+        return formulas.power_inverse(OPS, x, rows, _EDGE_BITS[source])
+    return formulas.power(OPS, x, rows)
+
+
+def _affine(map: Affine, x: Tensor, rows: Sequence[Tensor]) -> Tensor:
+    """The output's range comes from the table too, where it is rounded so as not to overshoot."""
+    span, bias, lowest, highest = rows[4:]
+    stretched = (map.span, map.bias) != (1, 0)
+    if map.inverse:
+        return formulas.affine_inverse(OPS, (x - bias) / span if stretched else x, rows[:4])
+    z = formulas.affine(OPS, x, rows[:4])
+    z = z * span + bias if stretched else z
+    return z if map.clip is None else z.clamp(lowest, highest)
 
 
 def apply_once(map: Map, x: Tensor, axis: int) -> Tensor:

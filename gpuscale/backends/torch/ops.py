@@ -1,6 +1,8 @@
 """The steps of `formulas` that compilers and exporters get wrong or lack."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +11,11 @@ from scipy.special import erfcx
 from torch import Tensor
 
 from gpuscale import formulas
-from gpuscale.maps import NORMAL_LIMIT
 
 # The normal tail beyond a is exp(-a^2 / 2) times a smooth function of a / (a + _TAIL_KNEE).
 # Interpolating that function at this degree is accurate to a few float64 roundings.
 _TAIL_KNEE, _TAIL_DEGREE = 4.0, 18
-_TAIL_END = (NORMAL_LIMIT + 0.1) / (NORMAL_LIMIT + 0.1 + _TAIL_KNEE)
+_TAIL_END = 2 / 3.5  # Just beyond NORMAL_LIMIT.
 
 
 def _fit_tail() -> tuple[float, ...]:
@@ -33,6 +34,13 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def exactly(numbers: Sequence[float], like: Tensor) -> Sequence[Any]:
+    """Constants for a formula. The ONNX exporter would round Python's floats to float32."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return like.new_tensor(numbers).unbind()
+    return numbers
+
+
 class TorchOps(formulas.Ops):
     def __init__(self) -> None:
         super().__init__(torch)
@@ -43,16 +51,20 @@ class TorchOps(formulas.Ops):
         # ONNX and inductor's CPU code rewrite expm1 as exp - 1, which cancels near zero.
         return torch.tanh(t * 0.5) * (torch.exp(t) + 1)
 
+    def clip(self, x: Tensor, lowest: float, highest: float, out: Tensor | None = None) -> Tensor:
+        # The ONNX exporter fails on an integer bound beside a float one.
+        return torch.clip(x, float(lowest), float(highest), out=out)
+
     def normal_tail(self, a: Tensor) -> Tensor:
         """P(Z > a) for float64 a from 0 to NORMAL_LIMIT, accurate relative to itself."""
         if not is_traced():
             return torch.special.erfc(a * math.sqrt(0.5)) * 0.5
         # ONNX has only erf, and 1 - erf cancels.
         t = a / (a + _TAIL_KNEE) * (2 / _TAIL_END) - 1
-        return torch.exp(a * a * -0.5) * formulas.polynomial(t, _TAIL)
+        return torch.exp(a * a * -0.5) * formulas.polynomial(t, exactly(_TAIL, t))
 
     def count_below(self, quantiles: Tensor, x: Tensor, or_equal: bool) -> Tensor:
-        """How many of a feature's quantiles, (levels, features), lie below each x, (..., features)."""
+        """How many of a feature's quantiles, (levels, features), are below each x."""
         levels, features = quantiles.shape
         if not is_traced():
             columns = x.reshape(-1, features).T.contiguous()

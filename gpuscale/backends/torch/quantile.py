@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpuscale import formulas
 from gpuscale.backends.torch.bridge import FLOATS, NUMPY_DTYPES
-from gpuscale.backends.torch.ops import OPS
+from gpuscale.backends.torch.ops import OPS, exactly
 from gpuscale.maps import NORMAL_LIMIT, NORMAL_TAIL
 
 _STORED_LIMITS = {dtype: float(NUMPY_DTYPES[dtype].type(NORMAL_LIMIT)) for dtype in FLOATS}
@@ -47,15 +47,14 @@ def _normal_score(below: Tensor, above: Tensor, last: int) -> Tensor:
     a = torch.where(low, -z, z)
     tail = (torch.where(low, below, above) / last).clip(min=NORMAL_TAIL / 2)
     step = (OPS.normal_tail(a) - tail) * torch.exp(a * a * 0.5) * math.sqrt(2 * math.pi)
-    a = (a + step / (1 - a * step * 0.5)).clip(max=NORMAL_LIMIT)
+    a = (a + step / (1 - a * step * 0.5)).clip(max=exactly([NORMAL_LIMIT], a)[0])
     return torch.where(low, -a, a)
 
 
 def value_at(z: Tensor, quantiles: Tensor, normal: bool) -> Tensor:
     """The inverse, from z as it was given. A float32 rank would be too coarse beside a wide gap."""
     last = int(quantiles.shape[0]) - 1
-    limit = _STORED_LIMITS.get(z.dtype, NORMAL_LIMIT)
-    z = z.double()
+    limit, z = _STORED_LIMITS.get(z.dtype, NORMAL_LIMIT), z.double()
     missing = z.isnan()
     z = torch.where(missing, 0.0, z)
     position = (_normal_share(z, limit) if normal else z.clip(0, 1)) * last
@@ -68,5 +67,6 @@ def value_at(z: Tensor, quantiles: Tensor, normal: bool) -> Tensor:
 def _normal_share(z: Tensor, limit: float) -> Tensor:
     low = z < 0
     a = torch.where(low, -z, z)
-    tail = torch.where(a < limit, OPS.normal_tail(a.clip(max=limit)), 0.0)
+    inside = a < exactly([limit], a)[0]
+    tail = torch.where(inside, OPS.normal_tail(torch.where(inside, a, 0.0)), 0.0)
     return torch.where(low, tail, 1 - tail)
