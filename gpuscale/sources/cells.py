@@ -24,6 +24,9 @@ PIECE_VALUES = 1 << 21
 MOST_SCANS = 8
 """Up to this many cells a column, comparing every key with each is faster than sorting."""
 
+LONG_SEARCH = 128
+"""From this many edges a column, a NumPy call for each column beats bisecting all at once."""
+
 THREAD_VALUES = 1 << 17
 """Keys and edges given to one thread at a time."""
 
@@ -49,7 +52,7 @@ def count_up_to(ascending: Array, edges: Array) -> Array:
     """`searchsorted(side="right")` of each row of `edges` in the same row of `ascending`."""
     xp = namespace(ascending)
     rows, length = ascending.shape
-    if xp is np and edges.shape[1] >= 32:
+    if xp is np and edges.shape[1] >= LONG_SEARCH:
         pairs = zip(ascending, edges, strict=True)
         return np.stack([row.searchsorted(wanted, "right") for row, wanted in pairs])
     flat, starts = ascending.ravel(), xp.arange(rows)[:, None] * length

@@ -6,14 +6,18 @@ counted again until they fit in memory, and a last pass collects them. The sampl
 many passes this takes, never the answer.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from sklearn import get_config
 
+from gpuscale.backends.cpu.threads import run
+from gpuscale.backends.cpu.tiles import spans
 from gpuscale.errors import data_changed
 from gpuscale.sources.base import Source
 from gpuscale.sources.cells import count_up_to, from_keys, haul_of, tally_of, to_keys
+from gpuscale.sources.pieces import CACHED_VALUES
 from gpuscale.sources.survey import Survey
 from gpuscale.summaries import Levels, interpolate
 from gpuscale.typing import Floats
@@ -80,16 +84,19 @@ class _Selection:
         width = np.minimum(6 / np.sqrt(last + 1), 1 / max(self.shape[1] - 1, 1))
         passes = 2 if self.shape[1] >= MANY_LEVELS else 1
         cuts = self.cuts(self.rows * self.targets * float(width.min()), passes)
-        shares = self.levels.numerators[:, None] / self.levels.denominator
-        steps = np.linspace(-0.5, 0.5, cuts)
+        shares = self.levels.numerators.repeat(cuts) / self.levels.denominator
+        steps = np.tile(np.linspace(-0.5, 0.5, cuts), self.shape[1])
 
-        def column_edges(column: int) -> np.ndarray:
-            position = (shares + width[column] * steps).ravel().clip(0, 1) * last[column]
-            rank, values = position.astype(np.int64), self.sample[column].astype(np.float64)
-            after = np.minimum(rank + 1, last[column])
-            return self.keys_of(interpolate(values[rank], values[after], position - rank))
+        def edges_of(columns: slice) -> np.ndarray:
+            position = (shares + width[columns] * steps).clip(0, 1) * last[columns]
+            rank = position.astype(np.int64)
+            lower, upper = (
+                np.take_along_axis(self.sample[columns], index, 1).astype(np.float64)
+                for index in (rank, np.minimum(rank + 1, last[columns]))
+            )
+            return self.keys_of(interpolate(lower, upper, position - rank))
 
-        edges = np.stack([column_edges(column) for column in range(self.shape[0])])
+        edges = self.in_groups(edges_of, cuts)
         edges.sort()
         # A repeated edge is a tied value: an edge just below gives it a cell to itself.
         edges[:, :-1] -= edges[:, :-1] == edges[:, 1:]
@@ -97,16 +104,23 @@ class _Selection:
 
     def edges_in_cells(self) -> np.ndarray:
         """Edges at even steps across each cell."""
-        steps = np.linspace(0, 1, self.cuts(self.size.sum(), 1))[:-1]
+        cuts = self.cuts(self.size.sum(), 1)
+        steps = np.linspace(0, 1, cuts)[:-1]
 
-        def column_edges(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        def edges_of(columns: slice) -> np.ndarray:
+            low, high = self.low[columns, :, None], self.high[columns, :, None]
             even = self.keys_of(interpolate(from_keys(low), from_keys(high), steps))
             # Halving the keys as well ends the search however many magnitudes a cell spans.
             halfway = (low >> 1) + (high >> 1)
-            return np.hstack([low - 1, even, halfway, high - 1, high]).ravel()
+            return np.dstack([low - 1, even, halfway, high - 1, high]).reshape(len(low), -1)
 
-        cells = zip(self.low[..., None], self.high[..., None], strict=True)
-        return np.stack([column_edges(low, high) for low, high in cells])
+        return self.in_groups(edges_of, cuts)
+
+    def in_groups(self, edges_of: Callable[[slice], np.ndarray], cuts: int) -> np.ndarray:
+        """A few columns at a time, since the temporaries are many times the edges."""
+        features, levels = self.shape
+        groups = spans(features, max(CACHED_VALUES // (levels * cuts), 1))
+        return np.concatenate(run(edges_of, groups))
 
     def keys_of(self, values: Floats) -> np.ndarray:
         return to_keys(values.astype(self.sample.dtype))

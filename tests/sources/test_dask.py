@@ -1,0 +1,173 @@
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gpuscale as gs
+from tests.sources.common import SCALERS, assert_same_fit, table
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+dd = pytest.importorskip("dask.dataframe")
+distributed = pytest.importorskip("distributed")
+
+X = table(80_000)
+FRAME = pd.DataFrame(X, columns=list("abcdef"), index=np.arange(len(X)) * 2)
+
+
+def never(*_, **__):
+    raise AssertionError("Something was computed.")
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+def test_arrays_with_chunked_columns(scaler):
+    array = da.from_array(X, chunks=((1, 0, 9999, *[10_000] * 7), (4, 2)))
+    result = scaler().fit(array)
+    assert_same_fit(result, scaler().fit(X))
+    with dask.config.set(scheduler=never):
+        scaled = result.transform(array)
+        restored = result.inverse_transform(scaled)
+    assert_array_equal(scaled.compute(), result.transform(X))
+    assert_array_equal(restored.compute(), result.inverse_transform(result.transform(X)))
+
+
+def test_unknown_chunk_sizes_and_empty_blocks():
+    array = da.from_array(X, chunks=(5000, 4))
+    kept = X[X[:, 1] > 1]
+    scaler = gs.RobustScaler()
+    scaled = scaler.fit_transform(array[array[:, 1] > 1])
+    assert_same_fit(scaler, gs.RobustScaler().fit(kept))
+    assert_array_equal(scaled.compute(), scaler.transform(kept))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        scaler.fit(array[:, array[0] > 0])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((6000,), None), ((10, 3, 20, 10), 1)])
+def test_vectors_and_images(shape, axis):
+    values = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    array = da.from_array(values, chunks=[size // 2 for size in shape])
+    scaled = gs.MinMaxScaler(channel_axis=axis).fit_transform(array)
+    assert (scaled.dtype, scaled.shape) == (np.float64, shape)
+    assert_array_equal(scaled.compute(), gs.MinMaxScaler(channel_axis=axis).fit_transform(values))
+
+
+def test_cupy_blocks_stay_on_the_device(cupy):
+    array = da.from_array(cupy.asarray(X[:20_000]), chunks=(10_000, -1), asarray=False)
+    with dask.config.set(scheduler="synchronous"):
+        scaler = gs.RobustScaler().fit(array)
+        scaled = scaler.transform(array).blocks[0].compute()
+    assert_same_fit(scaler, gs.RobustScaler().fit(X[:20_000]))
+    assert scaler.backend_ == "cuda"
+    assert isinstance(scaled, cupy.ndarray)
+
+
+def test_frames_give_arrays_unless_frames_are_asked_for():
+    frame = dd.from_pandas(FRAME, npartitions=5)
+    frame, kept = frame[frame.b > 1], FRAME[FRAME.b > 1]
+    scaler = gs.MADScaler().fit(frame)
+    assert_same_fit(scaler, gs.MADScaler().fit(kept))
+    with dask.config.set(scheduler=never):
+        as_array = scaler.transform(frame)
+        as_frame = scaler.set_output(transform="pandas").transform(frame)
+    assert_array_equal(as_array.compute(), scaler.transform(kept))
+    pd.testing.assert_frame_equal(as_frame.compute(), scaler.transform(kept))
+    with pytest.raises(ValueError, match="same order"):
+        scaler.transform(frame[list("fedcba")])
+
+
+def test_named_columns_of_a_frame():
+    whole = FRAME.assign(c=FRAME.c.astype("Int64").mask(FRAME.a > 5), day=pd.Timestamp(0))
+    frame = dd.from_pandas(whole, npartitions=4)
+    frame, kept = frame[frame.b > 1], whole[whole.b > 1]
+    scaler = gs.RobustScaler(columns=["c", "a"])
+    scaled = scaler.fit_transform(frame)
+    wanted = gs.RobustScaler(columns=["c", "a"]).fit_transform(kept)
+    pd.testing.assert_frame_equal(scaled.compute(), wanted)
+    assert scaled.dtypes.equals(wanted.dtypes)
+    assert list(scaler.get_feature_names_out()) == list(whole)
+
+
+def test_a_series_is_one_feature():
+    scaled = gs.StandardScaler().fit_transform(dd.from_pandas(FRAME.a, npartitions=3))
+    assert_allclose(scaled.compute(), gs.StandardScaler().fit_transform(X[:, 0]), atol=1e-12)
+
+
+def test_a_lazy_transform_keeps_its_fit_and_its_input():
+    rows = X[:100].copy()
+    array = da.from_array(rows, chunks=30).persist()
+    scaler = gs.MinMaxScaler(copy=False).fit(array)
+    scaled, wanted = scaler.transform(array), scaler.transform(rows.copy())
+    other = scaler.fit(rows * 2).transform(array)
+    assert_array_equal(dask.compute(scaled, other), [wanted, scaler.transform(rows.copy())])
+    assert_array_equal(array.compute(), X[:100])
+
+
+def test_errors_name_the_column():
+    bad = dd.from_pandas(FRAME[:99].assign(d=np.inf), npartitions=3)
+    scaler = gs.StandardScaler().fit(FRAME)
+    for call in (lambda: scaler.fit(bad), lambda: scaler.transform(bad).compute()):
+        with pytest.raises(ValueError, match="infinity in column 'd'"):
+            call()
+    with pytest.raises(TypeError, match="sample_weight"):
+        scaler.fit(bad, sample_weight=np.ones(99))
+    with pytest.raises(TypeError, match="in memory"):
+        scaler.fit_batches([bad])
+
+
+@pytest.mark.parametrize("scaler", [gs.RobustScaler, gs.PowerTransformer])
+def test_tasks_that_do_not_repeat_are_an_error(scaler):
+    random = np.random.default_rng(0)
+    noisy = da.from_array(X, chunks=(20_000, -1)).map_blocks(lambda x: x + random.random(x.shape))
+    with pytest.raises(ValueError, match="changed between the passes"):
+        scaler().fit(noisy)
+
+
+def test_a_summary_is_small_beside_its_block():
+    sizes = []
+
+    def record(key, result, *_):
+        if "gpuscale" in str(key):
+            sizes.append(len(pickle.dumps(result)))
+
+    array = da.random.default_rng(0).random((1_000_000, 4), chunks=(500_000, -1))
+    with dask.callbacks.Callback(posttask=record):
+        gs.RobustScaler().fit(array)
+    assert 0 < max(sizes) < array.blocks[0].nbytes / 20
+
+
+def read_block(number, log):
+    """The 12th read, which is in the second pass, kills the worker that makes it."""
+    for reads in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (log / str(reads)).touch(exist_ok=False)
+            break
+    if reads == 12:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return np.split(X, 8)[number]
+
+
+def test_a_cluster_that_loses_a_worker(tmp_path):
+    blocks = [dask.delayed(read_block)(number, tmp_path) for number in range(8)]
+    array = da.concatenate([da.from_delayed(block, (10_000, 6), float) for block in blocks])
+    options = {
+        "host": "127.0.0.1",
+        "threads_per_worker": 1,
+        # Even without a dashboard the scheduler serves HTTP, by default on a fixed port.
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, local_directory=tmp_path, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        workers = set(client.run(os.getpid).values())
+        scaler = gs.RobustScaler().fit(array)
+        assert workers - set(client.run(os.getpid).values())
+        scaled = scaler.transform(array).compute()
+    assert_same_fit(scaler, gs.RobustScaler().fit(X))
+    assert_array_equal(scaled, scaler.transform(X))
