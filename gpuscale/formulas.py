@@ -202,20 +202,30 @@ def power(ops: Ops, x: Array, table: Table) -> Array:
     return z
 
 
-def power_inverse(ops: Ops, z: Array, table: Table) -> Array:
+def power_inverse(ops: Ops, z: Array, table: Table, edge_bits: int) -> Array:
+    """See `maps.edge_bits` for the values that count as on the edge of the domain."""
     pick = ops.picker(z < table[2]) if len(table) > 9 else None
     anchor, anchor_low, base, rate, gain, bias = _side(table, pick)
+    w = z - bias
+    w /= gain
+    growth = w * rate
+    ops.doubt(lambda: growth < _STEEP_LOG1P)
+    past = growth <= -1
+    w = ops.choose(past, lambda: ops.xp.zeros_like(z), lambda: w)
 
     def log1p(t: Array) -> Array:
-        ops.doubt(lambda: t < _STEEP_LOG1P)
         # Short of infinity, which would spoil the correction.
-        t = ops.clip(ops.refuse(t <= -1, t), -1, ops.xp.finfo(t.dtype).max)
+        t = ops.clip(t, -1, ops.xp.finfo(t.dtype).max)
         return _log_near_one(ops, t + 1, t)
 
-    grown = z - bias
-    grown /= gain
-    u = _over_rate(ops, log1p, grown, rate)
-    a = _from_logs(ops, u, (table[0], table[1], anchor, anchor_low), base)
+    def edge() -> Array:
+        slack = (1 + abs(rate * bias / gain)) * 2.0**-edge_bits
+        outside = past & ((rate < 0) | (growth + 1 < -slack))
+        return ops.refuse(outside, ops.xp.zeros_like(z) - (table[0] if pick is None else 0))
+
+    u = _over_rate(ops, log1p, w, rate)
+    inside = _from_logs(ops, u, (table[0], table[1], anchor, anchor_low), base)
+    a = ops.choose(past, edge, lambda: inside)
     return a if pick is None else pick(-a, a)
 
 

@@ -246,6 +246,15 @@ class TestPower:
         found, _ = mapped(inverse(box_cox(rates)), LAYOUTS[layout](z))
         assert_close(found, special.inv_boxcox(z.astype(float), rates), 1e-5, 0)
 
+    @both_floats
+    def test_a_value_that_rounds_onto_the_asymptote_comes_back_as_the_edge(self, dtype):
+        for rate in np.linspace(1, 2, 20):
+            map = box_cox(rate, 100, 3.3, 0.4)
+            z, _ = mapped(map, column([1e-20], dtype))
+            back, flags = mapped(inverse(map), column(z, dtype))
+            assert flags == Flags.NONE
+            assert_close(back, [0], np.sqrt(TOLERANCE[dtype]), 100)
+
     def test_the_domain(self):
         found, flags = mapped(box_cox(0.5), column([4, 0, -1]))
         assert flags == Flags.BAD_INPUT
@@ -254,7 +263,7 @@ class TestPower:
     @pytest.mark.parametrize(
         ("map", "z", "want"),
         [
-            (box_cox(0.5), [2, -2, -3], [4, np.nan, np.nan]),
+            (box_cox(0.5), [2, -2, -2 - 1e-15, -2 - 1e-14], [4, 0, 0, np.nan]),
             (yeo_johnson(-1), [0.5, 1], [1, np.nan]),
             (yeo_johnson(3), [-0.5, -1, 21], [-1, np.nan, 3]),
         ],

@@ -4,22 +4,25 @@ from functools import partial, reduce
 
 import numpy as np
 
-from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, float_for, summarise
+from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, float_for, packed, summarise
 from gpuscale.summaries import Extrema
 
 
 def _strip_extrema(block: np.ndarray, strip: Strip) -> np.ndarray:
     """Rows that all merge by fmax: the negated minimum, the maximum, and whether there is NaN."""
-    dtype = float_for(block.dtype)
+    dtype = block.dtype if block.dtype.kind in "iub" else float_for(block.dtype)
     lows, highs, gaps = [], [], []
     for tile in strip.tiles(block):
-        x = tile.astype(dtype, copy=False)
-        lows.append(strip.reduce(np.fmin, x))
+        x = packed(tile, dtype)
         # Unlike fmax, maximum lets NaN through, which finds it at no cost.
         high = strip.reduce(np.maximum, x)
         gaps.append(np.isnan(high))
-        highs.append(strip.reduce(np.fmax, x) if np.count_nonzero(gaps[-1]) else high)
-    lanes = np.array([-reduce(np.fmin, lows), reduce(np.fmax, highs), reduce(np.fmax, gaps)])
+        has_nan = np.count_nonzero(gaps[-1])
+        highs.append(strip.reduce(np.fmax, x) if has_nan else high)
+        lows.append(strip.reduce(np.fmin if has_nan else np.minimum, x))
+    merged = [reduce(np.fmin, lows), reduce(np.fmax, highs), reduce(np.logical_or, gaps)]
+    lanes = np.array(merged, float_for(dtype))
+    lanes[0] *= -1
     return strip.finish(np.fmax, lanes)
 
 

@@ -11,7 +11,7 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
 from gpuscale.backends.cpu.norms import apply_unit_norm
 from gpuscale.backends.cpu.ops import NumpyOps, TrialOps
-from gpuscale.backends.cpu.tiles import LARGE, SMALL, Cut, Strip, arrange, run_strips
+from gpuscale.backends.cpu.tiles import LARGE, SMALL, Cut, Strip, arrange, packed, run_strips
 from gpuscale.maps import (
     FLOAT64,
     NORMAL_LIMIT,
@@ -21,15 +21,11 @@ from gpuscale.maps import (
     Power,
     Quantile,
     UnitNorm,
+    edge_bits,
 )
 
 Kernel: TypeAlias = Callable[[NumpyOps, np.ndarray, Any], np.ndarray]
 """Maps one tile of a strip. It may put the result in its third argument, unless that is None."""
-
-_CURVES: dict[type, tuple[Callable[..., np.ndarray], ...]] = {
-    Log: (formulas.log, formulas.log_inverse),
-    Power: (formulas.power, formulas.power_inverse),
-}
 
 RANKER_QUANTILES = 1 << 17
 """Quantiles that one strip searches, so that its tables stay in cache."""
@@ -61,11 +57,19 @@ def _affine_kernel(map: Affine, precision: np.dtype, strip: Strip) -> Kernel:
     return lambda ops, x, out: formula(ops, x, table, out=out, **options)
 
 
-def _curve_kernel(map: Log | Power, precision: np.dtype, strip: Strip) -> Kernel:
+def _curve(map: Log | Power, source: np.dtype) -> Callable[..., np.ndarray]:
+    if isinstance(map, Log):
+        return formulas.log_inverse if map.inverse else formulas.log
+    if map.inverse:
+        return partial(formulas.power_inverse, edge_bits=edge_bits(source))
+    return formulas.power
+
+
+def _curve_kernel(map: Log | Power, precision: np.dtype, source: np.dtype, strip: Strip) -> Kernel:
     def table_in(dtype: np.dtype) -> Any:
         return _cached(map, (dtype,), lambda: map.table(dtype))
 
-    formula, table = _CURVES[type(map)][map.inverse], list(strip.spread(table_in(precision)))
+    formula, table = _curve(map, source), list(strip.spread(table_in(precision)))
     if precision == FLOAT64:
         return lambda ops, x, out: formula(ops, x, table)
 
@@ -108,7 +112,7 @@ def _kernel(map: Map, precision: np.dtype, block: np.ndarray, strip: Strip) -> K
     if isinstance(map, Affine):
         return _affine_kernel(map, precision, strip)
     if isinstance(map, Log | Power):
-        return _curve_kernel(map, precision, strip)
+        return _curve_kernel(map, precision, block.dtype, strip)
     assert isinstance(map, Quantile)
     if map.inverse:
         return _inverse_quantile_kernel(map, block.dtype, strip)
@@ -121,7 +125,7 @@ def _map_strip(
     """Returns whether there was infinity, and whether there was a value outside the domain."""
     kernel, ops, infinite = _kernel(map, precision, block, strip), NumpyOps(), False
     for tile, place in zip(strip.tiles(block), strip.tiles(out), strict=True):
-        x = tile.astype(precision, copy=False)
+        x = packed(tile, precision)
         if check and np.count_nonzero(np.isinf(x)):
             infinite = True
         z = kernel(ops, x, place if place.dtype == precision else None)

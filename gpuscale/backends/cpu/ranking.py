@@ -12,6 +12,8 @@ from gpuscale.maps import NORMAL_LIMIT
 
 BUCKETS = 4096
 """Entries for each feature in the guide that shortens the search."""
+FEW_COMPARISONS = 1 << 15
+"""Up to here, comparing with every knot at once beats the many calls of a search."""
 
 
 class Ranker:
@@ -78,25 +80,33 @@ class Ranker:
         before = crowd.cumsum(axis=1) - crowd - 1
         return before.clip(0, self.width - window) + self.starts[:, None], window
 
-    def rank(
-        self, ops: NumpyOps, x: np.ndarray, strip: Strip, guided: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """See `formulas.rank_between`. A guide pays where the rows outnumber its buckets."""
-        lowest, highest = strip.lay_out(self.ends)
-        inside = np.minimum(np.maximum(x, lowest), highest)
+    def _search(self, x: np.ndarray, strip: Strip, guided: bool) -> np.ndarray:
+        """The flat index of the last knot at or below each x."""
+        if x.size * self.width <= FEW_COMPARISONS:
+            passed = self.knots[:, None, 1:] <= x[..., None]
+            return np.asarray(passed.sum(axis=-1) + self.starts[:, None])
         if guided:
             guide, window = self._guide
-            index = guide.take(self._bucket(inside, strip.lay_out(self._squash)), mode="clip")
+            index = guide.take(self._bucket(x, strip.lay_out(self._squash)), mode="clip")
         else:
             index, window = np.empty(x.shape, np.intp), self.width
             index[...] = strip.lay_out(self.starts)
         knots = self.knots.ravel()
         while window > 1:
             half = window // 2
-            reached = knots[half:].take(index, mode="clip") <= inside
+            reached = knots[half:].take(index, mode="clip") <= x
             index += reached if half == 1 else reached * half
             window -= half
-        lower, upper = knots.take(index, mode="clip"), self.uppers.take(index, mode="clip")
+        return index
+
+    def rank(
+        self, ops: NumpyOps, x: np.ndarray, strip: Strip, guided: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """See `formulas.rank_between`. A guide pays where the rows outnumber its buckets."""
+        lowest, highest = strip.lay_out(self.ends)
+        inside = np.minimum(np.maximum(x, lowest), highest)
+        index = self._search(inside, strip, guided)
+        lower, upper = self.knots.take(index, mode="clip"), self.uppers.take(index, mode="clip")
         index += index
         # x, not `inside`: a value above a constant column has the top rank.
         index += x > lower

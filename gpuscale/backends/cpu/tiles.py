@@ -63,6 +63,13 @@ def float_for(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if fits_float32(dtype) else FLOAT64
 
 
+def packed(tile: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A tile to sweep several times: a copy, unless it lies in long runs of that dtype."""
+    along = -1 if tile.shape[-1] > 1 else -2
+    runs = tile.strides[along] == tile.itemsize and tile.shape[along] >= LONG_RUN
+    return tile.astype(dtype, order="K" if runs else "C", copy=False)
+
+
 def take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
     outer, inner = np.divmod(rows, block.shape[2])
     return block[outer, :, inner][..., None]
