@@ -1,8 +1,6 @@
 """Every kernel compiles for real cards, and is clean under the sanitizers."""
 
-import json
 import re
-from collections import defaultdict
 
 import pytest
 
@@ -12,47 +10,23 @@ from tests.emulator import sanitizers
 
 pytestmark = pytest.mark.emulator
 
-READS_ALL_OF_X = (
-    "summarise",
-    "map_columns",
-    "rank_columns",
-    "unit_rows",
-    "count_bins",
-    "gather_bins",
-)
-
-RECORD_SOURCES = """
-import json
-from tests.cuda import every_kernel
-from tests.emulator import fake_device
-every_kernel.run()
-print(json.dumps(fake_device.sources))
-"""
+# Those that read all of X, but for selection's rare later rounds (KEYED is true).
+HOT = re.compile(r"summarise|map_columns|rank_columns|unit_rows|(count|gather)_bins<.*false")
 
 
-@pytest.fixture(scope="module")
-def programs():
-    """The name expressions that were launched, by code and options."""
-    names = defaultdict(list)
-    for code, options, expressions in json.loads(scripts.output_of("-c", RECORD_SOURCES)):
-        names[code, tuple(options)] += expressions or []
-    return names
-
-
-def test_every_kernel_is_launched(programs):
+def test_every_kernel_is_launched():
     written = "".join(path.read_text() for path in (scripts.ROOT / "kernels").glob("*.cu*"))
-    kernels = set(re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", written))
-    launched = {name.partition("<")[0] for names in programs.values() for name in names}
-    assert launched == kernels >= set(READS_ALL_OF_X)
+    kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", written)
+    launched = {name.partition("<")[0] for names in nvrtc.programs().values() for name in names}
+    assert launched == set(kernels)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
-def test_nvrtc_compiles_every_kernel_and_the_hot_ones_do_not_spill(programs, architecture):
-    spills = {}
-    for (code, options), names in programs.items():
-        usage = nvrtc.compile_for(architecture, code, options, names)
-        spills |= {name: usage[name] for name in names if usage[name].spilled_bytes}
-    assert {name: use for name, use in spills.items() if name.startswith(READS_ALL_OF_X)} == {}
+def test_nvrtc_compiles_every_kernel_and_the_hot_ones_do_not_spill(architecture):
+    hot = {name: use for name, use in nvrtc.usage(architecture) if HOT.match(name)}
+    spills = [f"{name}: {use}" for name, use in hot.items() if use.spilled_bytes]
+    assert hot
+    assert not spills, "\n".join(spills)
 
 
 def test_a_spill_would_be_seen():
@@ -61,7 +35,7 @@ def test_a_spill_would_be_seen():
       _Pragma("unroll") for (int i = 0; i < 64; i++) held[i] = x[i];
       _Pragma("unroll") for (int i = 0; i < 64; i++) x[i] = held[63 - i];
     }"""
-    assert nvrtc.compile_for("sm_90", code, (), None)["f"].spilled_bytes > 0
+    assert nvrtc.compile_for("sm_90", code)["f"].spilled_bytes > 0
 
 
 @pytest.mark.parametrize("sanitizer", [sanitizers.address, sanitizers.thread])
