@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, ClassVar
 
+import numpy as np
 from sklearn.utils import Tags
 from sklearn.utils._param_validation import Interval, InvalidParameterError
 
@@ -88,6 +89,12 @@ class LogTransformer(Scaler):
         return SparseRule(refusal=(ValueError, message))
 
     def _fit_source(self, source: Source) -> dict[str, Any]:
+        features = source.known_features()
+        if features and self.offset != "auto":
+            # A check can be much cheaper than each column's extrema.
+            offset = np.full(features, self.offset, np.float64)
+            source.check(Log(offset))
+            return {"offset_": offset, "_offset_low": np.zeros(features)}
         extrema = source.extrema()
         offset, low = fit_offsets(self.offset, 1.0, extrema)
         Log(offset, offset_low=low).check(extrema)

@@ -86,6 +86,10 @@ class Source(ABC):
     def extrema(self) -> Extrema:
         return self.reduce(extrema_of)
 
+    def known_features(self) -> int | None:
+        """The number of features, if it takes no pass to tell."""
+        return None
+
     def check(self, map: Map) -> None:
         """Raise for the first column that the map does not take."""
         map.check(self.extrema())

@@ -15,5 +15,8 @@ class SparseSource(MemorySource):
         """All of it: drawing stored values takes longer than sorting them, and loses detail."""
         return self
 
+    def known_features(self) -> int:
+        return int(self.part.block.shape[1])
+
     def check(self, map: Map) -> None:
         self.part.backend.check(map, self.part.block)

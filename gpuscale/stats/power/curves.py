@@ -41,7 +41,7 @@ def standardized(
 
     at_zero = first_present(bias + gain * rise(rate, -logs)).clip(-_HUGE, _HUGE)
     slope_at_zero = first_present(np.exp(np.log(abs(gain)) - rate * logs))
-    gain = np.where(sides.present, gain, sides.signs * slope_at_zero)
+    gain = np.where(sides.present, gain, sides.signs * np.minimum(slope_at_zero, _HUGE))
     bias = np.where(sides.present, bias, at_zero)
 
     # Anchor a side where z is zero; if that is on the other side, one deviation from x = 0.
@@ -57,7 +57,7 @@ def standardized(
         gain, bias = gain * np.exp(rate * logs), bias + gain * rise(rate, logs)
 
     least = np.where(~sides.present & (rate <= -1), _NEGLIGIBLE_GAIN, 1 / _HUGE)
-    gain = sides.signs * np.clip(abs(gain), least, _HUGE * 1e8)
+    gain = sides.signs * np.maximum(abs(gain), least)
     return Power(sides.offset, anchor, rate, gain, bias, sides.offset_low, at_zero=at_zero)
 
 

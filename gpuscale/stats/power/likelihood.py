@@ -48,20 +48,21 @@ class Likelihood:
     @classmethod
     def of(cls, sums: PowerSums, sides: Sides, lambdas: Floats, positions: Floats) -> "Likelihood":
         signs, count = sides.signs, sums.count.sum(axis=0)
-        # The negative side's rate falls as lambda rises.
-        turn = signs**_ORDERS
-        values, squares, logs = sums.values * (turn * signs), sums.squares * turn, sums.logs
+        values, squares, logs = sums.values, sums.squares, sums.logs
         log_unit = np.zeros_like(count)
         moved = np.where(sides.straddles, positions, 0.0)
         if moved.any():
-            exponent = rates(lambdas, 2) * moved
+            exponent = rates(lambdas, len(sides)) * moved
             log_unit = exponent.max(axis=0)
-            exponent, slope = exponent - log_unit, signs * moved / sides.width
+            exponent, slope = exponent - log_unit, moved / sides.width
             values = _product(_exponential(exponent, slope), values)
             squares = _product(_exponential(2 * exponent, 2 * slope), squares)
             logs = logs + sums.count * moved / sides.width
-        mean = values.sum(axis=1) / count
-        variance = squares.sum(axis=1) / count - _product(mean, mean)
+        # The negative side's rate falls as lambda rises.
+        turn = (signs**_ORDERS)[..., 0]
+        mean = np.einsum("ks,ksf->kf", turn * signs.T, values) / count
+        variance = np.einsum("ks,ksf->kf", turn, squares) / count
+        variance -= _product(mean, mean)
         return cls(mean, variance, (signs * logs).sum(axis=0) / count, log_unit)
 
     @cached_property
@@ -100,7 +101,9 @@ class Likelihood:
 
     def moments_error(self, d: Floats) -> Floats:
         """The error of `moments`, as a share of the deviation."""
-        last = abs(self.variance[-1] / self.variance[0]) + abs(self.mean[-1]) / self.moments(0)[1]
+        last = abs(self.variance[-1] / self.variance[0]) + abs(self.mean[-1]) / np.sqrt(
+            self.variance[0]
+        )
         return last * np.square(d * d) * abs(d) * np.exp(abs(d)) * 2 / POWER_TERMS
 
     def rounding_error(self, rounding: float) -> Floats:
@@ -108,6 +111,6 @@ class Likelihood:
         first, second, _, _ = self.cumulants
         return rounding * self.cancellation * (abs(first) + np.sqrt(second)) / second
 
-    def moments(self, d: Floats | float) -> tuple[Floats, Floats]:
+    def moments(self, d: Floats) -> tuple[Floats, Floats]:
         """The mean and standard deviation after a step."""
         return polyval(d, self.mean, tensor=False), np.sqrt(polyval(d, self.variance, tensor=False))

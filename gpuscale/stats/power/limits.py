@@ -24,6 +24,12 @@ _RAW_FLOAT64_RESOLUTION = 1e-11
 _BISECTIONS = 22
 
 
+def _share_of_range(step: float, range_share: Floats) -> Floats:
+    """A step as a share of the column's range, given that range over |x| + offset."""
+    least, most = _STEP_RANGE
+    return np.minimum(step * np.maximum(1 / range_share, least), most)
+
+
 @dataclass(frozen=True)
 class Limits:
     """Arrays are (2, features): the top end of each column, then the bottom."""
@@ -53,39 +59,46 @@ class Limits:
         return cls(
             np.array([np.where(positive, 0.0, 2.0), np.where(negative, 2.0, 0.0)]),
             np.array([sides.reach[0], np.where(negative, sides.reach[-1], 0.0)]),
-            ((sides.farthest - sides.nearest)[:, None] / base).sum(axis=0),
+            np.minimum(((sides.farthest - sides.nearest)[:, None] / base).sum(axis=0), 1e300),
             np.array([-start, start]),
             raw_dtype,
         )
 
     def pull(self, lambdas: Floats, step: float, chosen: np.ndarray) -> Floats:
         """The lambdas, with those chosen moved towards 1 as far as they must."""
-        columns = np.flatnonzero(chosen & ~self._allows(lambdas, step))
+        if self.raw_dtype is None:
+            # From end to end the slope changes by exp(|lambda - 1| * width): a cheap first test.
+            room = np.log(_share_of_range(step, self.range_share.max(axis=0)) / _RESOLUTION)
+            chosen = chosen & ~(abs(lambdas - 1) * self.reach.sum(axis=0) <= room)
+        columns = np.flatnonzero(chosen)
+        if columns.size:
+            columns = columns[~self._only(columns)._allows(lambdas[columns], step)]
         if not columns.size:
             return lambdas
+        pulled, away = lambdas.copy(), lambdas[columns] - 1
+        limit = self._only(columns)._farthest(np.sign(away), step)
+        pulled[columns] = np.where(abs(limit - 1) < abs(away), limit, lambdas[columns])
+        return pulled
+
+    def _only(self, columns: np.ndarray) -> "Limits":
         arrays = (self.pivot, self.reach, self.range_share, self.origin)
         pivot, reach, range_share, origin = (array[:, columns] for array in arrays)
-        few = Limits(pivot, reach, range_share, origin, self.raw_dtype)
-        # The interval does not depend on the lambdas given, and so neither does the limit.
-        span = np.arcsinh(64 + 64 / np.maximum(reach.sum(axis=0), 1e-300))
-        span *= np.sign(lambdas[columns] - 1)
+        return Limits(pivot, reach, range_share, origin, self.raw_dtype)
+
+    def _farthest(self, direction: Floats, step: float) -> Floats:
+        """Bisects an interval that depends on the extrema alone, and so gives the same bits."""
+        span = direction * np.arcsinh(64 + 64 / np.maximum(self.reach.sum(axis=0), 1e-300))
         allowed = np.zeros_like(span)
         for _ in range(_BISECTIONS):
             span /= 2
-            allowed += span * few._allows(1 + np.sinh(allowed + span), step)
-        pulled = lambdas.copy()
-        limit = 1 + np.sinh(allowed)
-        pulled[columns] = np.where(
-            abs(limit - 1) < abs(pulled[columns] - 1), limit, pulled[columns]
-        )
-        return pulled
+            allowed += span * self._allows(1 + np.sinh(allowed + span), step)
+        return np.asarray(1 + np.sinh(allowed))
 
     def _allows(self, lambdas: Floats, step: float) -> np.ndarray:
         rate = np.array([lambdas - self.pivot[0], self.pivot[1] - lambdas])
         flat = np.array([lambdas < 1, lambdas >= 1])
         share = np.where(flat[0], *self.range_share)
-        least, most = _STEP_RANGE
-        log_step = np.minimum(step * np.maximum(1, least * share), np.minimum(most * share, 1e300))
+        log_step = share * _share_of_range(step, share)
         log_slope = np.where(flat[0], *(rate * self.reach))
 
         def resolves(reach: Floats, resolution: float) -> np.ndarray:

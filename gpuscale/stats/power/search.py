@@ -26,9 +26,9 @@ FEW_VALUES = 1 << 17
 """Up to here float32 arithmetic would save nothing."""
 
 _SAMPLE_PASSES = 12
-_MOST_PASSES = 100
-_SAMPLE_ERROR = 1e-2
-"""In deviations of one row's likelihood: about what sampling itself leaves."""
+_MOST_PASSES = 60
+_SAMPLING_ERRORS = 4.0
+"""A step on the sample is good enough when its error is surely within so many standard errors."""
 _FLOAT32_ROUNDING = 6e-8
 _FLOAT32_TINY = 1e-25
 """A GPU flushes float32 differences well below this to zero."""
@@ -71,7 +71,7 @@ class Search:
         self.precise = bool(
             wide
             or extrema.rows * len(constant) <= FEW_VALUES
-            or min(sides.width.min(), sides.base(sides.nearest).min()) < _FLOAT32_TINY
+            or min(sides.width.min(), sides.nearest_base.min()) < _FLOAT32_TINY
         )
         self.varied = ~constant & (sides.reach.sum(axis=0) > 0)
         self.free = self.varied & (given is None)
@@ -85,6 +85,7 @@ class Search:
     def run(self, source: Source, sample: Source) -> Floats:
         """The lambdas."""
         every_row, guide = partial(_pass_over, source), None
+        self.sample_error = _SAMPLING_ERRORS / np.sqrt(sample.rows())
         if sample.rows() < self.extrema.rows:
             self._solve_roughly(partial(_pass_over, sample), self.free)
             guide = partial(_pass_with_extremes, sample, self.extrema)
@@ -132,8 +133,7 @@ class Search:
                 self.below, self.above = self._unbounded()
             elif ((trusted & near) | ~self.varied).all():
                 return
-            misled = self.free & ~(trusted & self._roughly_there())
-            if guide and misled.any():
+            if guide and (misled := self.free & ~(trusted & self._roughly_there())).any():
                 # Most likely by an outlier or a rare sign that the sample missed.
                 self._solve_roughly(guide, misled)
             guide = None
@@ -180,7 +180,7 @@ class Search:
 
     def _roughly_there(self) -> np.ndarray:
         error = self.likelihood.step_error(self.step) * np.sqrt(abs(self.likelihood.cumulants[1]))
-        return np.asarray(error <= _SAMPLE_ERROR)
+        return np.asarray(error <= self.sample_error)
 
     def _lambda_room(self) -> Floats:
         return self.lambda_tolerance * np.maximum(1, abs(self.lambdas)) * self.sides.width

@@ -82,6 +82,10 @@ class Sides:
         return np.asarray(self.present.sum(axis=0) == 2)
 
     @cached_property
+    def nearest_base(self) -> Floats:
+        return self.base(self.nearest)
+
+    @cached_property
     def nearest_log(self) -> Floats:
         return log_of(self.nearest, self.offset, self.offset_low)
 
@@ -105,9 +109,8 @@ class Sides:
     def value_at(self, position: Floats) -> Floats:
         # expm1(position) in two factors, since it can overflow where the value does not.
         half = np.expm1(position / 2)
-        return np.clip(
-            self.nearest + self.base(self.nearest) * half * (half + 2), self.nearest, self.farthest
-        )
+        beyond = self.nearest_base * np.maximum(half, 0) * (half + 2)
+        return np.minimum(self.nearest + beyond, self.farthest)
 
     def anchor_positions(self, lambdas: Floats, middle: Floats) -> Floats:
         """The positions nearest to `middle` from which nothing overflows.
@@ -115,6 +118,8 @@ class Sides:
         Two sides are compared through zero, so they are anchored there unless they must move.
         """
         rate = rates(lambdas, len(self))
+        if abs(rate * self.reach).max() <= _HEADROOM and self.reach.max() <= _LARGEST_LOG:
+            return middle * ~self.straddles
         room = np.minimum(_HEADROOM / abs(rate), _LARGEST_LOG)
         lowest = self.reach - np.where(rate > 0, room, _LARGEST_LOG)
         highest = np.where(rate < 0, room, _LARGEST_LOG)
