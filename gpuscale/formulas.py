@@ -20,9 +20,8 @@ Picker: TypeAlias = Callable[[Array, Array], Array]
 _FAR_RATIO = 1e30
 _FAR_LOG = 69.0
 
-# exp magnifies its argument's rounding by the argument, and log1p(t) by 1 / (1 + t).
+# exp magnifies its argument's rounding by the argument. Float32 can afford this much.
 _STEEP_EXPONENT = 22.0
-_STEEP_LOG1P = -15 / 16
 
 # ndtri(p) / (2p - 1) as a ratio of polynomials in -log(p (1 - p)), highest power first:
 # a minimax fit for p >= NORMAL_TAIL / 2, with a relative error of 2.3e-7.
@@ -209,9 +208,10 @@ def power_inverse(ops: Ops, z: Array, table: Table, edge_bits: int) -> Array:
     w = z - bias
     w /= gain
     growth = w * rate
-    ops.doubt(lambda: growth < _STEEP_LOG1P)
+    # Towards the asymptote, the roundings of w are magnified by 1 / (1 + growth).
+    ops.doubt(lambda: abs(w) + abs(bias / gain) > _STEEP_EXPONENT * (1 + growth))
     past = growth <= -1
-    w = ops.choose(past, lambda: ops.xp.zeros_like(z), lambda: w)
+    within = ops.choose(past, lambda: ops.xp.zeros_like(z), lambda: w)
 
     def log1p(t: Array) -> Array:
         # Short of infinity, which would spoil the correction.
@@ -223,7 +223,7 @@ def power_inverse(ops: Ops, z: Array, table: Table, edge_bits: int) -> Array:
         outside = past & ((rate < 0) | (growth + 1 < -slack))
         return ops.refuse(outside, ops.xp.zeros_like(z) - (table[0] if pick is None else 0))
 
-    u = _over_rate(ops, log1p, w, rate)
+    u = _over_rate(ops, log1p, within, rate)
     inside = _from_logs(ops, u, (table[0], table[1], anchor, anchor_low), base)
     a = ops.choose(past, edge, lambda: inside)
     return a if pick is None else pick(-a, a)

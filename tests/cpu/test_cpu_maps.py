@@ -53,6 +53,13 @@ def yeo_johnson(rate):
     return Power(ones, zeros, np.array([rate, 2 - rate]), np.array([ones, -ones]), zeros)
 
 
+def result_of(dtype):
+    """The output's dtype and tolerance: for the half types, one rounding more than float32's."""
+    result = np.dtype(float if np.dtype(dtype).kind in "iub" else dtype)
+    tolerances = {"float16": 2**-11 + 2e-6, "bfloat16": 2**-8 + 2e-6, "float32": 2e-6}
+    return result, tolerances.get(result.name, 1e-12)
+
+
 def exactly(formula, block):
     return [float(formula(mp.mpf(x))) for x in block.ravel().tolist()]
 
@@ -111,10 +118,9 @@ def test_every_shape_and_layout_there_and_back(shape, name):
 def test_every_dtype(dtype, name):
     map, formula = maps_and_formulas(3)[name]
     block = sample((1000, 3), dtype).clip(-9, 99).astype(dtype)[..., None]
-    result = np.dtype(float if block.dtype.kind in "iub" else dtype)
-    tolerance = {"float16": 2**-11 + 2e-6, "bfloat16": 2**-8 + 2e-6, "float32": 2e-6}
+    result, tolerance = result_of(dtype)
     found, _ = mapped(map, block, result)
-    assert_close(found, formula(table_of(block)), tolerance.get(result.name, 1e-12))
+    assert_close(found, formula(table_of(block)), tolerance)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -288,13 +294,26 @@ class TestQuantile:
         for layout in (LAYOUTS["rows"], LAYOUTS["columns"]):
             assert_close(mapped(Quantile(quantiles), layout(X))[0], want, TOLERANCE[dtype])
 
-    @pytest.mark.parametrize("spare", [-1, 0])
-    def test_tables_for_many_features_are_kept_only_if_small(self, spare, monkeypatch):
-        X = sample((400, 700))
-        map = Quantile(np.sort(X[:50], axis=0).astype(float))
-        monkeypatch.setattr(mapping, "CACHED_QUANTILES", map.quantiles.size + spare)
+    @pytest.mark.parametrize(
+        ("rows", "features", "kept"),
+        [
+            (ranking.BUCKETS, mapping.RANKER_FEATURES, True),
+            (ranking.BUCKETS, mapping.RANKER_FEATURES + 1, False),
+            (25, 700, False),
+            (24, 700, True),
+        ],
+    )
+    def test_large_tables_are_kept_only_for_few_rows(self, rows, features, kept):
+        X = sample((100 + rows, features))
+        map = Quantile(np.sort(X[:100], axis=0).astype(float))
+        assert_close(mapped(map, X[100:, :, None])[0], ranks(map.quantiles, X[100:]), 2e-6)
+        assert bool(map.cache) == kept
+
+    @pytest.mark.parametrize("extra", [0, 1])
+    def test_few_values_are_compared_with_every_knot(self, extra):
+        X = sample((ranking.FEW_COMPARISONS // 64 + extra, 1))
+        map = Quantile(np.sort(X[:64], axis=0).repeat(2, axis=0).astype(float))
         assert_close(mapped(map, X[..., None])[0], ranks(map.quantiles, X), 2e-6)
-        assert bool(map.cache) == (spare == 0)
 
     @both_floats
     def test_both_normal_tails_are_accurate(self, dtype):
@@ -371,6 +390,15 @@ class TestUnitNorm:
         block = (size * [5, -12, 0, 15]).astype(dtype)[..., None]
         want = normalize([[5, -12, 0, 15]] * len(size), norm)
         assert_close(mapped(UnitNorm(norm), block)[0], want, TOLERANCE[dtype])
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_every_dtype(self, norm, dtype):
+        for features in (3, 40):
+            block = sample((50, features), dtype)[..., None]
+            block[7] = 0
+            result, tolerance = result_of(dtype)
+            found, _ = mapped(UnitNorm(norm), block, result)
+            assert_close(found, normalize(table_of(block), norm), tolerance)
 
     def test_integers_do_not_wrap(self, norm):
         block = np.array([[-128, 127, 5]], np.int8)[..., None]

@@ -27,10 +27,8 @@ from gpuscale.maps import (
 Kernel: TypeAlias = Callable[[NumpyOps, np.ndarray, Any], np.ndarray]
 """Maps one tile of a strip. It may put the result in its third argument, unless that is None."""
 
-RANKER_QUANTILES = 1 << 17
-"""Quantiles that one strip searches, so that its tables stay in cache."""
-CACHED_QUANTILES = 1 << 20
-"""Search tables for more quantiles than this are too large to keep between calls."""
+RANKER_FEATURES = 128
+"""Features that one strip searches, at 1,000 quantiles each: their tables stay in cache."""
 
 
 def _cached(map: Map, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
@@ -86,14 +84,21 @@ def _curve_kernel(map: Log | Power, precision: np.dtype, source: np.dtype, strip
     return kernel
 
 
+def _ranker_width(map: Quantile) -> int:
+    return max(1, RANKER_FEATURES * 1000 // max(len(map.quantiles), 1000))
+
+
 def _quantile_kernel(map: Quantile, precision: np.dtype, block: np.ndarray, strip: Strip) -> Kernel:
     def prepare() -> ranking.Ranker:
         some = Quantile(map.quantiles[:, strip.features])
         return ranking.Ranker(some.table(precision, block.dtype))
 
+    # Large tables are kept only for calls with so few rows that building them would be the work.
+    rows = block.size // block.shape[1]
+    keep = block.shape[1] <= _ranker_width(map) or 4 * rows < len(map.quantiles)
     key = (precision, block.dtype, strip.features.start, strip.features.stop)
-    ranker = _cached(map, key, prepare) if map.quantiles.size <= CACHED_QUANTILES else prepare()
-    guided = block.size // block.shape[1] >= ranking.BUCKETS
+    ranker = _cached(map, key, prepare) if keep else prepare()
+    guided = ranking.guide_pays(block)
 
     def kernel(ops: NumpyOps, x: np.ndarray, out: Any) -> np.ndarray:
         below, above = ranker.rank(ops, x, strip, guided)
@@ -103,7 +108,7 @@ def _quantile_kernel(map: Quantile, precision: np.dtype, block: np.ndarray, stri
 
 
 def _inverse_quantile_kernel(map: Quantile, source: np.dtype, strip: Strip) -> Kernel:
-    table = _cached(map, (), lambda: map.table(FLOAT64, source))
+    table = _cached(map, (), lambda: np.ascontiguousarray(map.quantiles))
     limit = NORMAL_LIMIT if source.kind in "iub" else float(source.type(NORMAL_LIMIT))
     return lambda ops, z, out: ranking.values_at(ops, table, z, strip, map.normal, limit)
 
@@ -134,9 +139,10 @@ def _map_strip(
     return infinite, ops.refused
 
 
-def _cut(map: Map) -> Cut:
+def _cut(map: Map, block: np.ndarray) -> Cut:
     if isinstance(map, Quantile) and not map.inverse:
-        return Cut(features=max(1, RANKER_QUANTILES // max(len(map.quantiles), 512)))
+        # A guide makes each feature's tables about four times the size.
+        return Cut(features=max(1, _ranker_width(map) // (4 if ranking.guide_pays(block) else 1)))
     return LARGE if isinstance(map, Affine) else SMALL
 
 
@@ -148,7 +154,7 @@ def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
     precision = FLOAT64 if inverts_ranks else map.precision(block.dtype, out.dtype)
     work = partial(_map_strip, map, precision, block, out, check)
     flags = Flags.NONE
-    for infinite, refused in set(run_strips(work, block, _cut(map))):
+    for infinite, refused in set(run_strips(work, block, _cut(map, block))):
         if infinite:
             flags |= Flags.BAD_INPUT
         if refused and check:

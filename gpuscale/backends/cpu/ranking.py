@@ -16,6 +16,10 @@ FEW_COMPARISONS = 1 << 15
 """Up to here, comparing with every knot at once beats the many calls of a search."""
 
 
+def guide_pays(block: np.ndarray) -> bool:
+    return block.shape[0] * block.shape[2] >= BUCKETS
+
+
 class Ranker:
     """Search tables for some features. Knots are distinct quantiles, padded with NaN."""
 
@@ -102,7 +106,7 @@ class Ranker:
     def rank(
         self, ops: NumpyOps, x: np.ndarray, strip: Strip, guided: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """See `formulas.rank_between`. A guide pays where the rows outnumber its buckets."""
+        """See `formulas.rank_between`."""
         lowest, highest = strip.lay_out(self.ends)
         inside = np.minimum(np.maximum(x, lowest), highest)
         index = self._search(inside, strip, guided)
