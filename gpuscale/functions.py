@@ -313,7 +313,8 @@ def normalize(
     scaler = Normalizer(norm, copy=copy, **params)
     rows = _oriented(scaler, X, axis, 1)
     peaks = _row_peaks(rows, scaler) if return_norm else None
-    scaled = scaler.transform(rows)
+    # A frame is fitted too, or its names would draw a warning.
+    scaled = (scaler.fit_transform if is_into_dataframe(rows) else scaler.transform)(rows)
     result = scaled if axis == 1 else scaled.T
     if peaks is None:
         return result

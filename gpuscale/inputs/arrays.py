@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuscale.inputs.base import Data, Reading
 from gpuscale.inputs.dense import Dense, float_dtype
+from gpuscale.inputs.integers import is_wide
 from gpuscale.maps import FLOAT64
 from gpuscale.typing import Array
 
@@ -43,7 +44,7 @@ class Masked(Dense):
         return np.ma.MaskedArray(out, self.original.mask.copy()), out
 
     def _has_wide_integers(self) -> bool:
-        return bool(self.stored.dtype.kind in "iu" and self.stored.itemsize == 8)
+        return is_wide(self.stored.dtype)
 
     def _stored_column(self, column: int) -> Array:
         return self.as_block(self.stored)[:, column][~np.isnan(super()._stored_column(column))]

@@ -73,7 +73,7 @@ class Data(ABC):
         """The mapped data as the user's kind of object.
 
         With `check`, bad input raises `BadColumnError`. Without `copy` the input may be
-        overwritten, but never when the call fails.
+        overwritten, but never when the call fails. This is the last use of the object.
         """
 
 

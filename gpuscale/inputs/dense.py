@@ -8,7 +8,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import Work, beside, home_of, move, namespace
 from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
-from gpuscale.inputs.integers import coarse_columns, require_resolution, witnesses
+from gpuscale.inputs.integers import coarse_columns, is_wide, require_resolution, witnesses
 from gpuscale.inputs.placement import apply_map, source_of
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import FLOAT64, Map
@@ -120,7 +120,7 @@ class Dense(Data):
             return {j: move(witnesses(self._stored_column(j).ravel()), None) for j in columns}
 
     def _has_wide_integers(self) -> bool:
-        return bool(self.array.dtype.kind in "iu" and self.array.itemsize == 8)
+        return is_wide(self.array.dtype)
 
     def _stored_column(self, column: int) -> Array:
         return self.as_block(self.array)[:, column]

@@ -1,5 +1,7 @@
 """Integers beyond 2**53, which float64 rounds. Most columns lose nothing that shows."""
 
+from typing import Any
+
 import numpy as np
 
 from gpuscale.errors import BadColumnError
@@ -8,6 +10,10 @@ from gpuscale.typing import Array
 
 VISIBLE_SHARE = 1e-5
 """A rounding step of more than this share of a column's range shows in the scaled values."""
+
+
+def is_wide(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 8
 
 
 def coarse_columns(extrema: Extrema) -> list[int]:

@@ -52,7 +52,7 @@ def apply_map(map: Map, block: Array, out: Array, device: str, check: bool) -> F
 
 
 def _raise_for_bad_input(map: Map, block: Array, device: str) -> None:
-    map.check(source_of(block, None, device, Work.LIGHT).extrema())
+    source_of(block, None, device, Work.LIGHT).check(map)
 
 
 def _apply_away(map: Map, block: Array, out: Array, check: bool) -> Flags:

@@ -190,10 +190,14 @@ class Transformer(  # type: ignore[call-arg]
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
         """Fit to `X`, then scale it. `fit_params` go to `fit`."""
-        # X is opened once, unless a user's subclass has methods that expect the real thing.
         if type(self).__module__.startswith("gpuscale."):
-            X = self._open_for_fit(X)
+            return self._fit_transform(self._open_for_fit(X), y, **fit_params)
+        # A user's subclass may have its own `fit` or `transform`, which expect the real X.
         return self.fit(X, y, **fit_params).transform(X)
+
+    def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
+        # The fit has seen every value, so the transform need not check them again.
+        return self.fit(data, y, **fit_params)._apply(data, False, None, check=False)
 
     def to_torch(self, invert: bool = False) -> "ScalerLayer":
         """The scaler as a frozen `torch.nn.Module`, with a copy of its statistics.
@@ -299,10 +303,11 @@ class Transformer(  # type: ignore[call-arg]
         self.__dict__.update(fitted, _plans={})
         return self
 
-    def _apply(self, X: Any, inverse: bool, copy: bool | None) -> Any:
+    def _apply(self, X: Any, inverse: bool, copy: bool | None, check: bool | None = None) -> Any:
         plan = self._plan(inverse)
         config = get_config()
-        check = not config["assume_finite"]
+        if check is None:
+            check = not config["assume_finite"]
         if copy is None:
             copy = self.copy
         framed = not inverse and wants_frame(self, config)

@@ -2,13 +2,11 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
-
 from gpuscale.backends.dispatch import Work
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler, centering_rule
-from gpuscale.scalers.spread import SHRINK, unshrunk
+from gpuscale.scalers.spread import affine, unshrunk
 from gpuscale.typing import Floats
 
 
@@ -45,8 +43,4 @@ class CenteredScaler(Scaler):
     def _build_map(self) -> Affine:
         center = self._vector_if(self.with_centering, "center_", 0.0)
         scale = self._vector_if(self.with_scaling, "scale_", 1.0)
-        if self._shrunk_scale is None:
-            return Affine(center, scale)
-        wide = np.isinf(scale)
-        scale = np.where(wide, self._shrunk_scale, scale)
-        return Affine(center, scale, shrink=np.where(wide, SHRINK, 1.0))
+        return affine(center, scale, self._shrunk_scale)

@@ -8,6 +8,8 @@ import numpy as np
 from sklearn.utils._set_output import _get_output_config, _wrap_data_with_container
 
 from gpuscale.inputs.base import Data, reshape_error
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.readers import host_array
 
 NAMES_SHOWN = 5
 
@@ -70,6 +72,13 @@ def in_container(scaler: Any, result: Any, data: Data) -> Any:
     if (lazy := data.lazy_frame(result, scaler.get_feature_names_out)) is not None:
         return lazy
     if data.frame_columns is None:
+        if isinstance(data, Dense):
+            if data.array.ndim > 2 or data.axis != 1:
+                raise ValueError(
+                    "A frame holds 2-D data with the features in its columns. For this "
+                    "channel_axis, use set_output(transform='default')."
+                )
+            result = host_array(result)
         return _wrap_data_with_container("transform", result, data.original, scaler)
     # scikit-learn would label the columns by position, and these were matched by name.
     frame = nw.from_native(result, eager_only=True)

@@ -126,21 +126,24 @@ class MinMaxScaler(IncrementalScaler):
 
     def _build_map(self) -> Affine:
         bottom, span = self._target()
-        slope, intercept = self._vector("scale_"), self._vector("min_")
         with np.errstate(all="ignore"):
-            center, scale = (bottom - intercept) / slope, span / slope
-            shrink = np.ones_like(scale)
-            if hasattr(self, "data_min_"):
-                # x * scale_ + min_ cancels on a large offset, so it serves only where assigned.
-                low = self._vector("data_min_")
-                extent, shrunk = span_between(low, self._vector("data_max_"))
-                fitted = same(
-                    np.array([slope, intercept]), np.array(self._line(low, extent, shrunk))
-                )
-                center, scale, shrink = np.where(
-                    fitted.all(axis=0), [low, extent, shrunk], [center, scale, shrink]
-                )
+            center, scale, shrink = self._center_and_scale()
         if np.isinf(scale).any():
             raise ValueError("scale_ must not be zero.")
         clip = (bottom, float(self.feature_range[1])) if self.clip else None
         return Affine(center, scale, shrink=shrink, span=span, bias=bottom, clip=clip)
+
+    def _center_and_scale(self) -> tuple[Floats, Floats, Floats | float]:
+        """From the extrema, as `x * scale_ + min_` cancels on a large offset; unless assigned."""
+        bottom, span = self._target()
+        slope, intercept = self._vector("scale_"), self._vector("min_")
+        if not hasattr(self, "data_min_"):
+            return (bottom - intercept) / slope, span / slope, 1.0
+        low = self._vector("data_min_")
+        scale, shrink = span_between(low, self._vector("data_max_"))
+        fitted_slope, fitted_intercept = self._line(low, scale, shrink)
+        assigned = ~(same(slope, fitted_slope) & same(intercept, fitted_intercept))
+        if assigned.any():
+            low[assigned] = ((bottom - intercept) / slope)[assigned]
+            scale[assigned], shrink[assigned] = span / slope[assigned], 1.0
+        return low, scale, shrink

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from sklearn.utils import Tags
 from sklearn.utils._param_validation import StrOptions
 
-from gpuscale.inputs.base import SparseRule
+from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.maps import UnitNorm
 from gpuscale.scalers.base import Transformer
 from gpuscale.sources.base import Source
@@ -70,6 +70,18 @@ class Normalizer(Transformer):
     def _fit_source(self, source: Source) -> dict[str, Any]:
         source.check(self._build_map())
         return {}
+
+    def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
+        if fit_params:
+            raise TypeError(f"Normalizer.fit got unexpected keyword arguments {list(fit_params)}.")
+        # The transform finds whatever the fit's pass would, so one read of X serves both.
+        earlier = dict(self.__dict__)
+        try:
+            self._fit(data, y, lambda source: {})
+            return self._apply(data, False, None, check=True)
+        except BaseException:
+            self.__dict__ = earlier
+            raise
 
     def _build_map(self) -> UnitNorm:
         return UnitNorm(self.norm)

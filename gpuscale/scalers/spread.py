@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from gpuscale.maps import Affine
 from gpuscale.typing import Floats
 
 NOISE = 4 * np.finfo(np.float64).eps
 """A spread of at most this share of a column's size is rounding, not signal."""
 
-SHRINK = 0.25
+SHRINK = 2.0**-32
 """A spread that overflows float64 is kept times this."""
 
 
@@ -37,6 +38,17 @@ def unshrunk(scale: Floats, shrink: Floats) -> Floats:
         return scale / shrink
 
 
+def affine(
+    center: Floats, scale: Floats, shrunk: Floats | None, center_low: Floats | float = 0.0
+) -> Affine:
+    """(x - center) / scale, where `shrunk` stands in for the scales that overflowed, if any did."""
+    if shrunk is None:
+        return Affine(center, scale, center_low)
+    wide = np.isinf(scale)
+    return Affine(center, np.where(wide, shrunk, scale), center_low, np.where(wide, SHRINK, 1.0))
+
+
 def same(assigned: Floats, fitted: Floats) -> np.ndarray:
     """Where an attribute still has its fitted value."""
-    return np.asarray((assigned == fitted) | (np.isnan(assigned) & np.isnan(fitted)))
+    equal: np.ndarray = assigned == fitted
+    return equal if equal.all() else equal | (np.isnan(assigned) & np.isnan(fitted))

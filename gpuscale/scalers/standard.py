@@ -14,7 +14,7 @@ from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler, centering_rule
 from gpuscale.scalers.incremental import IncrementalScaler
-from gpuscale.scalers.spread import same, scale_from
+from gpuscale.scalers.spread import SHRINK, affine, same, scale_from
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
@@ -184,4 +184,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
     def _build_map(self) -> Affine:
         scale = self._vector_if(self.with_std, "scale_", 1.0)
         mean = self._vector_if(self.with_mean, "mean_", 0.0)
-        return Affine(mean, scale, self._mean_low(mean) if self.with_mean else 0.0)
+        shrunk = None
+        if self.ddof and self._moments is not None and np.isinf(scale).any():
+            shrunk = self._moments.std * SHRINK * self._correction(self._moments.count)
+        return affine(mean, scale, shrunk, self._mean_low(mean) if self.with_mean else 0.0)

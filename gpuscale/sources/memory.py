@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
+from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source, affordable_rows
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Counts, Floats
@@ -24,6 +25,9 @@ class MemorySource(Source):
 
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
         return self.part.backend.quantiles(self.part.block, levels, center)
+
+    def check(self, map: Map) -> None:
+        self.part.backend.check(map, self.part.block)
 
     def rows(self) -> int:
         outer, _, inner = self.part.block.shape

@@ -140,3 +140,20 @@ def test_bad_parameters(scaler, message):
 def test_bad_weights(weights, message):
     with pytest.raises(ValueError, match=message):
         gs.StandardScaler().fit([[1], [2], [50]], sample_weight=weights)
+
+
+@pytest.mark.parametrize("kind", [gs.Normalizer, gs.MaxAbsScaler])
+def test_a_failed_fit_transform_in_place_keeps_the_data_and_the_fit(kind, device):
+    scaler, X = kind(copy=False, device=device).fit(skewed(features=2)), spoiled(np.inf)
+    with sklearn.config_context(assume_finite=True), pytest.raises(ValueError, match="column 2"):
+        scaler.fit_transform(X)
+    assert scaler.n_features_in_ == 2
+    np.testing.assert_array_equal(X, spoiled(np.inf))
+
+
+def test_infinity_is_refused_even_where_the_fit_would_not_count_it(device):
+    X = spoiled(np.inf)
+    with pytest.raises(ValueError, match="infinity"):
+        gs.StandardScaler(device=device).fit_transform(X, sample_weight=np.arange(40) != 7)
+    with pytest.raises(ValueError, match="infinity"):
+        make(gs.QuantileTransformer, subsample=3, random_state=0, device=device).fit_transform(X)

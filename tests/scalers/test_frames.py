@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import narwhals as nw
 import numpy as np
 import pandas as pd
@@ -26,8 +28,7 @@ def frame(request):
 
 
 def contents(native):
-    columns = nw.from_native(native).to_dict(as_series=False)
-    return [(name, [None if v is pd.NA else v for v in values]) for name, values in columns.items()]
+    return list(nw.from_native(native).to_arrow().to_pydict().items())
 
 
 def test_named_columns_are_scaled_and_the_rest_pass_through(frame, device):
@@ -145,3 +146,30 @@ def test_a_sparse_pandas_frame_stays_sparse():
     assert scipy.sparse.issparse(Z)
     assert scaler.feature_names_in_.tolist() == ["a", "b"]
     assert_close(Z.toarray(), [[0, 1], [1, 0], [0, 0.25]])
+
+
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
+def test_a_frame_is_never_overwritten(frame, names):
+    values = {name: [1.5, 6.0] for name in names}
+    for X in frame(values), pd.DataFrame(values):
+        assert_close(gs.MaxAbsScaler(copy=False).fit_transform(X)[:, 0], [0.25, 1])
+        assert contents(X) == list(values.items())
+
+
+def test_names_are_not_patterns(frame):
+    X = frame({"^a$": [1, None, 2], "*": [1, 2, 4], "a": [5, 6, 7]})
+    Z = gs.MaxAbsScaler(columns=["^a$", "*"]).fit_transform(X)
+    assert contents(Z) == [("^a$", [0.5, None, 1]), ("*", [0.25, 0.5, 1]), ("a", [5, 6, 7])]
+
+
+def test_numbers_in_other_clothes():
+    values = [Decimal(1), None, Decimal(4)], [1, pd.NA, 4], pd.Categorical([1, None, 4])
+    Z = gs.MaxAbsScaler().fit_transform(pd.DataFrame(dict(enumerate(values))))
+    assert_close(Z.T, [[0.25, nan, 1]] * 3)
+
+
+def test_set_output_takes_gpu_data_but_not_images(cupy):
+    scaler = gs.MaxAbsScaler().set_output(transform="pandas")
+    assert scaler.fit_transform(cupy.asarray([[2.0], [4.0]]))["x0"].tolist() == [0.5, 1]
+    with pytest.raises(ValueError, match="features in its columns"):
+        scaler.set_params(channel_axis=0).fit_transform(np.eye(2))

@@ -47,6 +47,12 @@ def test_normalize_returns_its_divisors(norm, axis):
     assert_close(divisors, norms)
 
 
+@pytest.mark.filterwarnings("error")
+def test_normalize_takes_a_frame():
+    Z, norms = gs.normalize(pd.DataFrame({"a": [3], "b": [4.0]}), return_norm=True)
+    assert_close([*Z[0], *norms], [0.6, 0.8, 5])
+
+
 def test_divisors_stay_on_the_gpu(cupy):
     _, norms = gs.normalize(cupy.asarray([[3.0, 4.0]]), return_norm=True)
     assert isinstance(norms, cupy.ndarray)

@@ -21,6 +21,12 @@ def test_ddof_gives_the_sample_deviation_in_any_batches():
     assert_close(scaler.var_, X.repeat(weights, axis=0).var(axis=0, ddof=1))
 
 
+def test_scales_beyond_float64_still_divide():
+    huge = [-1.7e308, 1.7e308]
+    assert_close(gs.scale(huge, ddof=1), np.array([-1, 1]) / np.sqrt(2))
+    assert_close(gs.mad_scale(huge, unit_variance=True), stats.norm.ppf([0.25, 0.75]))
+
+
 def test_robust_can_start_from_the_lower_quantile():
     low, high = np.percentile(X, [10, 60], axis=0)
     scaler = gs.RobustScaler(center="q1", quantile_range=(10, 60))

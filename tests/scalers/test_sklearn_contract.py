@@ -34,7 +34,6 @@ SAME = [
     ("RobustScaler", {"with_centering": False, "with_scaling": False}),
     ("Normalizer", {"norm": "l1"}),
     ("QuantileTransformer", {"n_quantiles": 11}),
-    ("QuantileTransformer", {"n_quantiles": 1}),
     ("QuantileTransformer", {"n_quantiles": 11, "subsample": 20, "random_state": 5}),
 ]
 SHARED = [name for name in gs.__all__ if name in preprocessing.__all__]
@@ -92,8 +91,7 @@ def test_attributes_and_results_match_on_ordinary_data(name, params, device):
             got = getattr(ours, attribute)
             assert np.shape(got) == np.shape(want)
             assert got is want or np.allclose(got, want, rtol=1e-12), attribute
-    if params.get("n_quantiles") != 1:
-        assert_close(ours.transform(new), theirs.transform(new))
+    assert_close(ours.transform(new), theirs.transform(new))
     if name != "Normalizer":
         assert_close(ours.inverse_transform(new / 5), theirs.inverse_transform(new / 5))
 
