@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gpuscale.maps import Map
 from gpuscale.sources.base import Source
 from gpuscale.sources.memory import MemorySource
 
@@ -17,6 +16,3 @@ class SparseSource(MemorySource):
 
     def known_features(self) -> int:
         return int(self.part.block.shape[1])
-
-    def check(self, map: Map) -> None:
-        self.part.backend.check(map, self.part.block)
