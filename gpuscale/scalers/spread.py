@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from gpuscale.errors import BadColumnError
 from gpuscale.maps import Affine
 from gpuscale.typing import Floats
 
 NOISE = 4 * np.finfo(np.float64).eps
 """A spread of at most this share of a column's size is rounding, not signal."""
 
-SHRINK = 2.0**-32
-"""A spread that overflows float64 is kept times this."""
+SHRINK = 0.25
+"""A spread that overflows float64 is kept times this. Saved files rely on the value."""
 
 
 def is_constant(spread: Floats, size: Floats) -> np.ndarray:
@@ -29,6 +30,11 @@ def span_between(low: Floats, high: Floats, factor: float = 1.0) -> tuple[Floats
         if not wide.any():
             return scale, np.ones_like(scale)
         shrunk = (high * SHRINK - low * SHRINK) * factor
+    if np.isinf(shrunk).any():
+        column = int(np.isinf(shrunk).argmax())
+        raise BadColumnError(
+            column, "a spread far beyond float64", "Divide it by a constant first."
+        )
     return np.where(wide, shrunk, scale), np.where(wide, SHRINK, 1.0)
 
 

@@ -25,6 +25,8 @@ def test_scales_beyond_float64_still_divide():
     huge = [-1.7e308, 1.7e308]
     assert_close(gs.scale(huge, ddof=1), np.array([-1, 1]) / np.sqrt(2))
     assert_close(gs.mad_scale(huge, unit_variance=True), stats.norm.ppf([0.25, 0.75]))
+    with pytest.raises(ValueError, match="spread far beyond float64"):
+        gs.robust_scale(np.repeat(huge, 50), quantile_range=(49, 51), unit_variance=True)
 
 
 def test_robust_can_start_from_the_lower_quantile():
