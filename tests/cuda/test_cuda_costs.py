@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import sklearn
 
+from gpuscale.backends.cuda import tuning
 from tests.cuda.samples import table
 from tests.cuda.scalers import SCALERS, positive
 
-MIB = 2**20
 READS_X = {"summarise", "weighted_moments", "count_bins", "gather_bins"}
 READS_IN_FIT = dict.fromkeys(SCALERS, 1) | {"robust": 2, "mad": 4, "quantile": 2}
 SHARE_OF_X_IN_FIT = dict.fromkeys(SCALERS, 0.01) | {"robust": 0.25, "mad": 0.25, "quantile": 0.5}
@@ -101,7 +101,18 @@ def test_a_transform_takes_its_output_alone(cupy, name, order):
         scaler = SCALERS[name](copy=copy).fit(X)
         scaler.transform(cupy.asarray(X, order=order))  # uploads the parameters
         taken = memory_taken(cupy, scaler.transform, cupy.asarray(X, order=order))
-        assert taken == X.nbytes if copy else taken < X.nbytes / 2
+        assert taken == (X.nbytes if copy else 0)
+
+
+def fits_over_the_limit(cupy, x, fixed_bytes):
+    """Megabytes beyond a fixed allowance, the scaler's share of X and its fitted attributes."""
+    excess = {}
+    for name, make in SCALERS.items():
+        scaler = make()
+        taken = memory_taken(cupy, scaler.fit, x)
+        fitted = scaler.quantiles_.nbytes if name == "quantile" else 0
+        excess[name] = taken - fitted - fixed_bytes - SHARE_OF_X_IN_FIT[name] * x.nbytes
+    return {name: size / 1e6 for name, size in excess.items() if size > 0}
 
 
 @pytest.mark.hardware
@@ -110,11 +121,10 @@ def test_a_transform_takes_its_output_alone(cupy, name, order):
 def test_extra_memory_of_a_fit(cupy, features, order):
     tile = cupy.asarray(positive(2**22 // features, features))
     x = cupy.asarray(cupy.tile(tile, (32, 1)), order=order)
-    excess = {}
-    for name, make in SCALERS.items():
-        scaler = make()
-        taken = (
-            memory_taken(cupy, scaler.fit, x) - np.asarray(getattr(scaler, "quantiles_", 0)).nbytes
-        )
-        excess[name] = taken - 64 * 10**6 - SHARE_OF_X_IN_FIT[name] * x.nbytes
-    assert {name: size / MIB for name, size in excess.items() if size > 0} == {}
+    assert fits_over_the_limit(cupy, x, 64e6) == {}
+
+
+def test_extra_memory_of_a_fit_in_miniature(cupy, tune):
+    """With a 32nd of the fixed allowance, a copy of even this small an X would show."""
+    tune(WORK_BYTES=tuning.WORK_BYTES // 32, PARTIAL_BYTES=tuning.PARTIAL_BYTES // 32)
+    assert fits_over_the_limit(cupy, cupy.asarray(positive(400_003, 4)), 64e6 / 32) == {}

@@ -68,7 +68,8 @@ def test_a_table_first_used_on_a_busy_stream_is_ready_on_another(cupy, name):
 @pytest.mark.parametrize("name", SCALERS)
 def test_a_transform_is_captured_in_a_graph(cupy, name):
     X = positive(10_003, 7)
-    scaler, x = SCALERS[name]().fit(cupy.asarray(X)), cupy.asarray(X)
+    x = cupy.asarray(X)
+    scaler = SCALERS[name]().fit(x)
     with cupy.cuda.Stream(non_blocking=True) as stream, sklearn.config_context(assume_finite=True):
         scaler.transform(x)
         stream.begin_capture()
