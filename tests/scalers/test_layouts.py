@@ -67,7 +67,7 @@ def test_cropped_images_in_place(kind):
 def test_images_are_not_copied(order):
     X = np.ones((64, 32, 64, 64), np.float32).transpose(order)
     tracemalloc.start()
-    gs.MaxAbsScaler(channel_axis=1, copy=False).fit_transform(X)
+    gs.MaxAbsScaler(channel_axis=1, copy=False, device="cpu").fit_transform(X)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < X.nbytes / 2

@@ -47,6 +47,12 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.filterwarnings("ignore:n_quantiles")
+@pytest.mark.parametrize("kind", EVERY)
+def test_estimator_checks_on_the_gpu(kind, cupy):
+    estimator_checks.check_estimator(kind(device="cuda"), on_skip=None)
+
+
 @pytest.mark.parametrize("kind", EVERY)
 @pytest.mark.parametrize(
     "check",
