@@ -6,26 +6,17 @@ It installs nothing. With no GPU it runs on the emulator, with ASan and TSan as 
 """
 
 import argparse
-import datetime
-import hashlib
 import json
-import platform
 import sys
 import time
 from pathlib import Path
 
+from bench.results import describe_machine
 from tests import gpu, scripts
 from tests.emulator import sanitizers
 
 EVERY_KERNEL = ("-m", "tests.cuda.every_kernel")
 PYTEST = ("-m", "pytest", "-q", "-rfEs")
-
-
-def kernels_hash():
-    digest = hashlib.sha256()
-    for path in sorted((scripts.ROOT / "kernels").glob("*.cu*")):
-        digest.update(f"{path.name}\0{path.read_text(encoding='utf-8')}\0".encode())
-    return digest.hexdigest()[:16]
 
 
 def compute_sanitizer(tool):
@@ -52,20 +43,6 @@ def steps():
     }
 
 
-def machine():
-    import cupy
-
-    runtime = cupy.cuda.runtime
-    return {
-        "card": runtime.getDeviceProperties(0)["name"].decode(),
-        "kernels_sha256": kernels_hash(),
-        "date": datetime.date.today().isoformat(),
-        "cuda_driver": runtime.driverGetVersion(),
-        "cupy": cupy.__version__,
-        "python": platform.python_version(),
-    }
-
-
 def run(name, arguments, options):
     print(f"== {name}", flush=True)
     start = time.monotonic()
@@ -87,7 +64,7 @@ def main():
     options = parser.parse_args()
 
     results = dict.fromkeys(plan, "not run")
-    report = machine() | {"steps": results}
+    report = describe_machine("cuda") | {"steps": results}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for name in options.steps:
         results[name] = run(name, *plan[name])
