@@ -1,6 +1,7 @@
 """Each scaler as one call. Further keywords, such as `device`, go to the class."""
 
 import math
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from narwhals.dependencies import is_into_dataframe
 from sklearn.externals import array_api_compat as array_api
 from sklearn.utils._param_validation import Options, validate_parameter_constraints
 
-from gpuscale.inputs.base import reshape_error
+from gpuscale.inputs.base import SparseRule, reshape_error
 from gpuscale.inputs.readers import as_array
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.log import LogTransformer
@@ -22,6 +23,13 @@ from gpuscale.scalers.quantile import QuantileTransformer
 from gpuscale.scalers.robust import RobustScaler
 from gpuscale.scalers.standard import StandardScaler
 from gpuscale.typing import Floats
+
+
+class _CscStandardScaler(StandardScaler):
+    """scikit-learn's `scale` gives CSC, where its class gives CSR."""
+
+    def _sparse_rule(self) -> SparseRule:
+        return replace(super()._sparse_rule(), formats=("csc",))
 
 
 def scale(
@@ -50,8 +58,8 @@ def scale(
     >>> scale([10, 20, 30], ddof=1)
     array([-1.,  0.,  1.])
     """
-    scaler = StandardScaler(with_mean=with_mean, with_std=with_std, copy=copy, **params)
-    return _along(scaler, X, axis)
+    kind = _CscStandardScaler if hasattr(X, "tocsc") else StandardScaler
+    return _along(kind(with_mean=with_mean, with_std=with_std, copy=copy, **params), X, axis)
 
 
 def minmax_scale(

@@ -161,7 +161,7 @@ class Sparse(Data):
         result = replace(block, data=out)
         if shares_structure:
             # Sorting or pruning the result must not disturb X.
-            result = replace(result, indices=block.indices.copy(), indptr=block.indptr.copy())
+            result = self.backend.with_own_structure(result)
         return self._container(_moved(result, self.home)), flags
 
     def _container(self, block: SparseBlock) -> Any:

@@ -94,7 +94,7 @@ def _floats(value: Any) -> np.ndarray:
 def _adopt_curve(scaler: PowerTransformer, fitted: Any) -> None:
     lambdas = scaler._vector("lambdas_")
     zeros = np.zeros_like(lambdas)
-    vars(scaler).update(offset_=zeros.copy(), _largest_log=zeros + _LARGEST_LOG)
+    scaler.__dict__.update(offset_=zeros.copy(), _largest_log=zeros + _LARGEST_LOG)
     if scaler.standardize:
         sides = 1 if scaler.method == "box-cox" else 2
         curve = plain(lambdas, sides, zeros + (sides - 1), zeros)

@@ -74,7 +74,7 @@ def rebuild(document: Any) -> Transformer:
         raise ValueError(f"it is not a {FORMAT} file")
     version = document.get("version")
     if type(version) is not int or version < 1:
-        raise ValueError(f"its version, {version!r:.40}, is not a version number")
+        raise ValueError(f"'version' must be a positive integer, not {version!r:.40}")
     if version > VERSION:
         raise ValueError(
             f"its format version {version} is newer than this release reads ({VERSION}): upgrade "

@@ -51,7 +51,7 @@ def _restore_range(scaler: MinMaxScaler, values: Values) -> None:
     _require((low is None) == (high is None), "'data_min' and 'data_max' must come together")
     if low is not None:
         _require(~(low > high), "'data_min' must not be above 'data_max'")
-        vars(scaler)["data_range_"] = high - low
+        scaler.data_range_ = high - low
 
 
 def _extract_moments(scaler: StandardScaler) -> Values:
@@ -61,7 +61,7 @@ def _extract_moments(scaler: StandardScaler) -> Values:
 
 
 def _restore_moments(scaler: StandardScaler, values: Values) -> None:
-    vars(scaler).update(mean_=values["mean"], var_=values["variance"], scale_=values["scale"])
+    scaler.__dict__.update(mean_=values["mean"], var_=values["variance"], scale_=values["scale"])
     parts = [values[name] for name in ("samples_seen", "mean", "mean_low", "std")]
     if all(part is not None for part in parts):
         count, mean, low, std = parts
@@ -71,7 +71,7 @@ def _restore_moments(scaler: StandardScaler, values: Values) -> None:
 
 def _restore_centered(scaler: Any, values: Values) -> None:
     scale, quartiles = values["scale"], values.get("quartiles")
-    vars(scaler).update(center_=values["center"], scale_=scale)
+    scaler.__dict__.update(center_=values["center"], scale_=scale)
     if scale is not None and values["quarter_scale"] is None:
         _require(~np.isinf(scale), "an infinite 'scale' needs a 'quarter_scale'")
     if quartiles is not None:
@@ -83,7 +83,7 @@ def _restore_quantiles(scaler: QuantileTransformer, values: Values) -> None:
     table = values["quantiles"]
     ordered = (table[1:] >= table[:-1]).all(axis=0) | np.isnan(table).all(axis=0)
     _require(ordered, "each column of 'quantiles' must ascend, or be all NaN")
-    vars(scaler).update(n_quantiles_=len(table), references_=np.linspace(0, 1, len(table)))
+    scaler.__dict__.update(n_quantiles_=len(table), references_=np.linspace(0, 1, len(table)))
 
 
 _CURVE_VECTORS = ("offset", "offset_low", "at_zero")

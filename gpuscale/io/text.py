@@ -84,9 +84,9 @@ def read(path: Path, marker: str) -> Any:
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not a {marker} file, nor any JSON text ({error})") from None
     if f'"{marker}"' not in text:
-        raise ValueError(f"it is not a {marker} file, or it is truncated")
+        raise ValueError(f'it is not a {marker} file, or it is truncated: it lacks "{marker}"')
     if not text.rstrip().endswith("}"):
-        raise ValueError("it is truncated: the closing brace is missing")
+        raise ValueError("it is truncated or not JSON: it does not end in a closing brace")
     try:
         return json.loads(text, object_pairs_hook=_object)
     except (json.JSONDecodeError, RecursionError) as error:

@@ -51,7 +51,10 @@ def centering_rule(
     parameter: str, centers: bool, formats: tuple[str, ...] = SparseRule.formats
 ) -> SparseRule:
     """Sparse input is taken unless centring would fill it in."""
-    message = f"Cannot center sparse matrices: pass `{parameter}=False` instead."
+    message = (
+        f"Cannot center sparse matrices: pass `{parameter}=False` instead. Cannot uncenter sparse "
+        "matrices either: both would fill in every zero."
+    )
     return SparseRule(refusal=(ValueError, message) if centers else None, formats=formats)
 
 

@@ -71,7 +71,7 @@ def test_oversized(tmp_path):
     ("name", "keys", "value", "cause"),
     [
         ("standard", ["scaler"], "Pipeline", "'scaler' must be one of"),
-        ("standard", ["version"], "1", "not a version number"),
+        ("standard", ["version"], "1", "'version' must be a positive integer"),
         ("standard", ["features", "count"], 10**12, "must be a list of 1000000000000 numbers"),
         ("standard", ["features", "names"], ["a"], "1 entries for 7 features"),
         ("standard", ["parameters", "ddof"], -1, "'ddof' parameter"),

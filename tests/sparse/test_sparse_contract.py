@@ -194,3 +194,10 @@ def test_functions_match_sklearn(name, options, axis):
     got = getattr(gs, name)(X, axis=axis, **options)
     assert type(got) is type(want)
     assert_matches(got, want.toarray())
+
+
+def test_scale_function_gives_csc_as_in_sklearn():
+    X = sp.csr_array(table("StandardScaler"))
+    got, want = (library.scale(X, with_mean=False) for library in (gs, preprocessing))
+    assert type(got) is type(want)
+    assert_matches(got, want.toarray())

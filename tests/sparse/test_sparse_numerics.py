@@ -108,3 +108,13 @@ def test_far_more_columns_than_entries():
     X = sp.csr_array(([3.0, -4], ([0, 19_999], [5, 5])), shape=(20_000, 200_000))
     scaler = gs.StandardScaler(with_mean=False).fit(X)
     assert_allclose(scaler.var_[4:7], [0, X[:, [5]].toarray().var(), 0], rtol=1e-12)
+    assert scaler.n_samples_seen_ == 20_000
+    X.data[1] = np.inf
+    with pytest.raises(ValueError, match="infinity in column 5"):
+        scaler.fit(X)
+
+
+def test_too_many_rows_and_columns_to_sum_in_runs():
+    X = sp.eye_array(200_000, format="csr") * 3
+    scaler = gs.StandardScaler(with_mean=False).fit(X)
+    assert_allclose(scaler.var_, 9 * 199_999 / 200_000**2, rtol=1e-12)

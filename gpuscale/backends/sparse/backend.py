@@ -48,6 +48,14 @@ class SparseBackend(Backend):
         groups = similar_lines(block.xp, block.indptr, self.entries, overhead)
         return self._each(lambda lines: function(Padding(block.xp, block.indptr, lines)), groups)
 
+    def with_own_structure(self, block: SparseBlock) -> SparseBlock:
+        """The block with copies of its index arrays."""
+        indices = block.xp.empty_like(block.indices)
+        step = 4 * self.entries
+        pieces = [slice(start, start + step) for start in range(0, len(indices), step)]
+        self._each(lambda piece: block.xp.copyto(indices[piece], block.indices[piece]), pieces)
+        return replace(block, indices=indices, indptr=block.indptr.copy())
+
     def extrema(self, block: SparseBlock) -> Extrema:
         block = block.compressed(by_rows=False)
         rows, features = block.shape

@@ -87,7 +87,10 @@ class SparseBlock:
 
     def to_scipy(self) -> Any:
         container = scipy.sparse.csr_array if self.by_rows else scipy.sparse.csc_array
-        return container((self.data, self.indices, self.indptr), shape=self.shape)
+        matrix = container(self.shape)
+        # The constructor would copy a view of a few lines.
+        matrix.data, matrix.indices, matrix.indptr = self.data, self.indices, self.indptr
+        return matrix
 
 
 def from_entries(

@@ -53,7 +53,8 @@ def padded_quantiles(
     before = move((values < xp.asarray(extra)[:, None]).sum(axis=1), None)
     count = stored + times
     counts, which = np.unique(count, return_inverse=True)
-    rank, fraction = (table[:, which] for table in levels.ranks(counts))
+    rank, fraction = levels.ranks(counts)
+    rank, fraction = rank[:, which], fraction[:, which]
     starts = np.arange(len(values)) * values.shape[1]
 
     def at(rank: Counts) -> Floats:

@@ -14,15 +14,18 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import threads
 from gpuscale.backends.sparse.backend import R, SparseBackend, T
 from gpuscale.backends.sparse.block import Run, SparseBlock
+from gpuscale.errors import BadColumnError
 from gpuscale.maps import FLOAT64, UnitNorm
 from gpuscale.summaries import Extrema, Moments
 from gpuscale.typing import Array, Floats
+
+Vectors = list[np.ndarray]
 
 ENTRIES = 1 << 17
 SUMMED_ROWS = 1 << 13
 """SciPy adds a column's values one by one. This many lose less than float64's tolerance."""
 STRIPES = 8
-"""Runs of rows are merged in this many fixed stripes, so the thread count changes no bit."""
+"""Runs of rows are merged in up to this many fixed stripes, so the thread count changes no bit."""
 PROBED_ROWS = 8
 
 
@@ -36,29 +39,47 @@ class HostSparseBackend(SparseBackend):
         gaps = _has_gaps(block) & block.zeros_count
         all_gaps = gaps.all()
 
-        def reach(run: Run) -> Floats:
+        def reach(run: Run) -> Vectors:
             """Per column: the negated minimum, the maximum, and 1 if it holds NaN."""
             part, _ = block.cut(run)
-            values, lowest = part.data, part.data.min(initial=np.inf)
-            found = np.full((3, part.shape[1]), -np.inf, values.dtype)
-            if np.isnan(lowest):
-                _raise_to(found[2], part, np.isnan(values).astype(values.dtype))
+            values, lowest = part.data, np.fmin.reduce(part.data, initial=np.inf)
+            depth, height, has_nan = np.full((3, part.shape[1]), -np.inf, values.dtype)
+            missing = np.isnan(values)
+            if missing.any():
+                has_nan[part.coordinates()[1][missing]] = 1
             if not (all_gaps and lowest >= 0):
-                _raise_to(
-                    found[0], part, np.fmax(-values, -np.inf) if np.isnan(lowest) else -values
-                )
-            _raise_to(found[1], part, np.fmax(values, -np.inf) if np.isnan(lowest) else values)
-            return found
+                _raise_to(depth, part, np.fmax(-values, -np.inf))
+            _raise_to(height, part, np.fmax(values, -np.inf) if missing.any() else values)
+            return [depth, height, has_nan]
 
         depth, height, has_nan = _over_columns(reach, np.maximum, block, _column_runs(block))
-        depth, height = np.maximum([depth, height], np.where(gaps, 0.0, -np.inf))
-        empty = (depth == -np.inf) & (height == -np.inf)
-        minimum, maximum = np.where(empty, np.nan, [0.0 - depth, height + 0.0])
+        floor = np.where(gaps, 0.0, -np.inf)
+        minimum, maximum = 0.0 - np.maximum(depth, floor), np.maximum(height, floor) + 0.0
+        empty = minimum > maximum
+        minimum[empty] = maximum[empty] = np.nan
         return Extrema(block.shape[0], has_nan > 0, minimum, maximum).require_finite()
 
     def moments(self, block: SparseBlock, weights: Array | None = None) -> Moments:
+        features = block.shape[1]
+        if not block.by_rows or features < max(len(block.data) // 8, ENTRIES):
+            return self._summed_moments(block, weights)
+        # Most columns of hashed features are empty, and one of them can stand for them all.
+        used = np.zeros(features, bool)
+        used[block.indices] = True
+        places = np.cumsum(used, dtype=block.indices.dtype)
+        shape = block.shape[0], int(places[-1]) + 1
+        narrow = replace(block, indices=places.take(block.indices), shape=shape)
+        try:
+            found = self._summed_moments(narrow, weights)
+        except BadColumnError as error:
+            raise error.named(int(places.searchsorted(error.column))) from None
+        places = (places * used).astype(np.intp)
+        return Moments(*(vector.take(places) for vector in vars(found).values()))
+
+    def _summed_moments(self, block: SparseBlock, weights: Array | None) -> Moments:
         """From the sums of x and x squared, which do not cancel where a column has many zeros."""
-        runs = _column_runs(block, SUMMED_ROWS if block.by_rows else None)
+        drifts = block.by_rows and block.data.dtype == FLOAT64
+        runs = _column_runs(block, SUMMED_ROWS if drifts else None)
         if block.by_rows and len(runs) * block.shape[1] > 16 * len(block.data) + ENTRIES:
             return super().moments(block, weights)
         total = float(block.shape[0] if weights is None else weights.sum())
@@ -70,7 +91,7 @@ class HostSparseBackend(SparseBackend):
         whole = total if weights is None else 1.0
         with np.errstate(all="ignore"):
             present = whole - sums[2]
-            mean, square = sums[:2] / present
+            mean, square = sums[0] / present, sums[1] / present
             std = np.sqrt(square - mean * mean)
             in_range = (square < 1e280) & ((square > 1e-280) | (square == 0))
             trusted = in_range & (mean * mean <= 0.75 * square) & (present > whole / 4)
@@ -116,14 +137,19 @@ def _column_runs(block: SparseBlock, most_lines: int | None = None) -> list[Run]
 
 
 def _over_columns(
-    work: Callable[[Run], Floats], merge: np.ufunc, block: SparseBlock, runs: list[Run]
-) -> Floats:
-    """Combines the (..., columns) results of all runs."""
+    work: Callable[[Run], Vectors], merge: np.ufunc, block: SparseBlock, runs: list[Run]
+) -> Vectors:
+    """Combines the per-column vectors that each run gives."""
     if not block.by_rows:
-        return np.concatenate(threads.run(work, runs), axis=-1)
-    stripes = [runs[start::STRIPES] for start in range(min(STRIPES, len(runs)))]
+        return [np.concatenate(parts) for parts in zip(*threads.run(work, runs), strict=True)]
+
+    def into(totals: Vectors, more: Vectors) -> Vectors:
+        return [merge(a, b, out=a) for a, b in zip(totals, more, strict=True)]
+
+    count = min(STRIPES, len(runs), 2 + len(block.data) // (8 * block.shape[1]))
+    stripes = [runs[start::count] for start in range(count)]
     with np.errstate(all="ignore"):
-        return reduce(merge, threads.run(lambda some: reduce(merge, map(work, some)), stripes))
+        return reduce(into, threads.run(lambda some: reduce(into, map(work, some)), stripes))
 
 
 def _reduce_lines(operation: np.ufunc, block: SparseBlock, values: Array, empty: float) -> Array:
@@ -156,13 +182,13 @@ def _has_gaps(block: SparseBlock) -> np.ndarray:
     if gaps.all():
         return gaps
 
-    def count(run: Run) -> Array:
-        return np.bincount(block.cut(run)[0].indices, minlength=features)
+    def count(run: Run) -> Vectors:
+        return [np.bincount(block.cut(run)[0].indices, minlength=features)]
 
-    return _over_columns(count, np.add, block, _column_runs(block)) < rows
+    return _over_columns(count, np.add, block, _column_runs(block))[0] < rows
 
 
-def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Floats:
+def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Vectors:
     """Weighted sums of x, of x squared and of NaN. Squares out of range raise."""
     part, _ = block.cut(run)
     values = part.data.astype(FLOAT64)
@@ -175,22 +201,21 @@ def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Floats:
             matrix.data = terms
             return np.asarray(matrix @ factors)
     else:
-        factors = None if weights is None else weights.take(part.indices)
+        per_entry = None if weights is None else weights.take(part.indices)
 
         def total(terms: Floats) -> Floats:
-            terms = terms if factors is None else terms * factors
+            terms = terms if per_entry is None else terms * per_entry
             return np.asarray(_reduce_lines(np.add, part, terms, 0.0))
 
-    sums = np.zeros((3, part.shape[1]))
+    absent = np.zeros(part.shape[1])
     if np.isnan(part.data.min(initial=0)):
         missing = np.isnan(values)
         values[missing] = 0
-        sums[2] = total(missing.astype(FLOAT64))
-    sums[0] = total(values)
+        absent = total(missing.astype(FLOAT64))
+    first = total(values)
     with np.errstate(over="raise", under="raise"):
         np.square(values, out=values)
-    sums[1] = total(values)
-    return sums
+    return [first, total(values), absent]
 
 
 def _some_columns(block: SparseBlock, chosen: np.ndarray) -> SparseBlock:
