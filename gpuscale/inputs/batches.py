@@ -1,6 +1,7 @@
 """The argument of `fit_batches`: a re-iterable of batches, or a function that gives an iterator."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any, NoReturn
 
 from gpuscale.backends.dispatch import Work
@@ -33,8 +34,13 @@ def _features_of(batch: Any) -> Any:
             f"A batch is a mapping with the keys {list(batch)}. Pick the one to scale: "
             "fit_batches(lambda: (batch[key] for batch in loader))."
         )
-    is_group = isinstance(batch, tuple | list) and len(batch) > 0 and _is_array(batch[0])
-    return batch[0] if is_group else batch
+    first = batch[0] if isinstance(batch, tuple | list) and batch else None
+    if isinstance(first, Number):
+        raise TypeError(
+            "A batch is a list of numbers, which may be one row or one feature. For a list of "
+            "rows call fit; give batches of one feature as 1-D arrays."
+        )
+    return first if _is_array(first) else batch
 
 
 def _require_batches(batches: Any) -> None:

@@ -132,6 +132,5 @@ class DaskFrame(_Lazy):
         example, _ = self.stand_in.apply(map, True, False)
         meta = getattr(example, "iloc", example)[:0]
         block_map = _BlockMap(map, self.reading, check, meta)
-        return self.original.map_partitions(
-            block_map, meta=meta, enforce_metadata=False
-        ), Flags.NONE
+        result = self.original.map_partitions(block_map, meta=meta, enforce_metadata=False)
+        return result, Flags.NONE

@@ -30,6 +30,8 @@ class Layout:
                 f"The batches differ in width: one has {self.n_features} features and a later one "
                 f"has {other.n_features}."
             )
+        if (self.frame_columns is None) != (other.frame_columns is None):
+            raise ValueError("The 'columns' parameter needs every batch to be a frame.")
         names = self.names
         if names is not None and other.names is not None and (names != other.names).any():
             column = int(np.argmax(names != other.names))

@@ -4,6 +4,7 @@ Ranks meet once after each pass and once at the end. A rank that fails anywhere 
 its next meeting, whichever the others are at, so that none is left waiting.
 """
 
+import pickle
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -76,7 +77,8 @@ class TorchRanks(Ranks):
         return total
 
     def agree(self, result: T) -> T:
-        first: T = self._meet(_Message(result, is_result=True))
+        # Unlike torch's protocol, this one keeps a read-only array read-only.
+        first: T = pickle.loads(self._meet(_Message(pickle.dumps(result, 5), is_result=True)))
         return first
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:

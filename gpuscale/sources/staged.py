@@ -63,24 +63,21 @@ class ChunkedSource(StreamedSource):
         super().__init__(self._visit)
         self.block, self.weights, self.device_id = block, weights, device_id
 
-    @property
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        return "cuda"
-
     def _visit(self, op: Op[S]) -> S | None:
         def visit(chunks: list[Index]) -> S | None:
             backend, total = backend_for(self.device_id), None
             arrays = [self.block] if self.weights is None else [self.block, self.weights]
             with ExitStack() as stack:
                 uploads = [stack.enter_context(lane(array, chunks)).uploads() for array in arrays]
-                for number, on_device in enumerate(zip(*uploads, strict=True)):
-                    total = merged(total, op(Part(backend, *on_device, position=(number,))))
+                for number, (block, *weights) in enumerate(zip(*uploads, strict=True)):
+                    part = Part(backend, block, weights[0] if weights else None, (number,))
+                    total = merged(total, op(part))
             return total
 
         return _in_chunks(visit, self.block.shape, self.block.itemsize, self.device_id)
 
     def _in_memory(self, block: np.ndarray) -> Source:
-        # A sample that cannot be uploaded either is its own sample, so it must not be streamed.
+        # Streaming a sample that does not fit would only draw the same sample again.
         return UploadedSource(block, None, self.device_id, super()._in_memory(block))
 
 
@@ -114,15 +111,15 @@ class UploadedSource(Source):
     def survey(self, rows: int) -> tuple[Extrema, Source]:
         return self._ask(lambda source: source.survey(rows))
 
+    def _uploaded(self) -> MemorySource:
+        backend = backend_for(self.device_id)
+        return MemorySource(Part(backend, _upload(self.block), _upload(self.weights)))
+
     def _ask(self, question: Callable[[Source], T]) -> T:
         if self._fits:
             try:
                 with cupy.cuda.Device(self.device_id):
-                    self._whole = self._whole or MemorySource(
-                        Part(
-                            backend_for(self.device_id), _upload(self.block), _upload(self.weights)
-                        )
-                    )
+                    self._whole = self._whole or self._uploaded()
                     return question(self._whole)
             except MemoryError:
                 self._whole, self._fits = None, False

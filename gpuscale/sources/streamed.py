@@ -83,8 +83,12 @@ class StreamedSource(Source):
         self._first = first or visit
         return visit.summary
 
-    def _surveyed(self) -> Survey:
-        self._survey = self._survey or self.reduce(partial(survey_of, None))
+    def _surveyed(self, rows: int | None = None) -> Survey:
+        if self._survey is None or rows is not None:
+            self._survey = self.reduce(partial(survey_of, rows))
+            if self._may_change and self._survey.is_whole:
+                # Data that would be refused at full size is refused in a small trial too.
+                super().extrema()
         return self._survey
 
     def rows(self) -> int:
@@ -94,13 +98,11 @@ class StreamedSource(Source):
         return self._survey.extrema if self._survey else super().extrema()
 
     def survey(self, rows: int) -> tuple[Extrema, Source]:
-        survey = self._survey
-        if survey is None or len(survey.sample) < min(rows, survey.extrema.rows):
-            survey = self._survey = self.reduce(partial(survey_of, rows))
-        return survey.extrema, self._in_memory(survey.sample[:rows, :, None])
+        survey = self._surveyed(rows)
+        return survey.extrema, self._in_memory(survey.sample[:, :, None])
 
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
         survey = self._surveyed()
-        if len(survey.sample) == survey.extrema.rows:
+        if survey.is_whole:
             return self._in_memory(survey.sample[:, :, None]).quantiles(levels, center)
         return select(self, survey, levels, center)

@@ -21,6 +21,10 @@ class Survey:
     sample: np.ndarray
     """(rows, features), float32 if that holds every part's dtype and float64 otherwise."""
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.sample) == self.extrema.rows
+
     def merge(self, other: "Survey") -> "Survey":
         tickets = np.concatenate([self.tickets, other.tickets])
         lowest = np.argsort(tickets, kind="stable")[: self.capacity]

@@ -77,6 +77,8 @@ def main(backend, rank, size, folder):
         pair = dist.new_group([1, 2])
         for name, scaler, batches in pair_cases(rank == 2) if rank else ():
             results[name] = outcome(scaler, batches, pair)
+            if hasattr(scaler, "quantiles_"):
+                results["read-only"] = not scaler.quantiles_.flags.writeable
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
     dist.barrier()
     dist.destroy_process_group()

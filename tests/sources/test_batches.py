@@ -128,6 +128,8 @@ def test_columns_are_matched_by_name_in_every_batch():
     batches = [frame[:40], pd.DataFrame(), frame[40:].iloc[:, ::-1]]
     result = gs.MinMaxScaler(columns=["c", "a"]).fit_batches(batches)
     assert_same_fit(result, gs.MinMaxScaler(columns=["c", "a"]).fit(frame))
+    with pytest.raises(ValueError, match="every batch to be a frame"):
+        result.fit_batches([frame, X[:, :2]])
 
 
 def test_huge_integers_are_judged_by_the_whole_column():
@@ -150,8 +152,9 @@ def test_a_generator_serves_one_pass_and_is_otherwise_left_whole(scaler):
 
 
 @pytest.mark.parametrize("scaler", MULTI_PASS)
-def test_one_changed_value_is_an_error(scaler):
-    rows = X.copy()
+@pytest.mark.parametrize("count", [200, len(X)])
+def test_one_changed_value_is_an_error(scaler, count):
+    rows = X[:count].copy()
 
     def batches():
         rows[123, 0] = np.nextafter(rows[123, 0], np.inf)
@@ -178,6 +181,7 @@ def interrupted():
         (X, TypeError, "not one ndarray"),
         (pd.DataFrame(X[:5]), TypeError, "not one DataFrame"),
         (lambda: X, TypeError, "not one ndarray"),
+        (X[:5].tolist(), TypeError, "list of numbers"),
         ("data.parquet", TypeError, "Got str"),
         ([{"image": X}], TypeError, "'image'"),
         ([], ValueError, "0 sample"),

@@ -169,5 +169,7 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
         scaler = gs.RobustScaler().fit(array)
         assert workers - set(client.run(os.getpid).values())
         scaled = scaler.transform(array).compute()
+        persisted = gs.MADScaler().fit(dd.from_pandas(FRAME, npartitions=5).persist())
+    assert_same_fit(persisted, gs.MADScaler().fit(FRAME))
     assert_same_fit(scaler, gs.RobustScaler().fit(X))
     assert_array_equal(scaled, scaler.transform(X))

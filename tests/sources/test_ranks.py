@@ -64,6 +64,10 @@ def test_an_error_is_raised_on_every_rank(ranks, case, on_first, on_second):
     assert on_second in ranks[2][case]
 
 
+def test_a_shared_quantile_table_stays_read_only(ranks):
+    assert ranks[2]["read-only"]
+
+
 @pytest.mark.hardware
 def test_nccl_with_cuda_tensors(tmp_path):
     (results,) = run_ranks("nccl", 1, tmp_path)
