@@ -16,6 +16,7 @@ from gpuscale.stats.power.sides import Sides, rates
 from gpuscale.summaries import POWER_TERMS, PowerSums
 from gpuscale.typing import Floats
 
+_ROUNDING = float(np.finfo(np.float64).eps)
 _ORDERS = np.arange(POWER_TERMS)[:, None, None]
 _FACTORIALS = np.maximum(_ORDERS, 1).cumprod(axis=0)
 
@@ -75,8 +76,9 @@ class Likelihood:
 
     @cached_property
     def excess(self) -> Floats:
-        """Positive above the maximum, and negative below it."""
-        return self.cumulants[0] - 2 * self.mean_log
+        """Positive above the maximum, negative below it, and zero where rounding hides which."""
+        excess = self.cumulants[0] - 2 * self.mean_log
+        return np.where(abs(excess) <= _ROUNDING, 0.0, excess)
 
     @cached_property
     def cancellation(self) -> Floats:
@@ -111,6 +113,7 @@ class Likelihood:
         first, second, _, _ = self.cumulants
         return rounding * self.cancellation * (abs(first) + np.sqrt(second)) / second
 
-    def moments(self, d: Floats) -> tuple[Floats, Floats]:
+    def moments(self, d: Floats) -> Floats:
         """The mean and standard deviation after a step."""
-        return polyval(d, self.mean, tensor=False), np.sqrt(polyval(d, self.variance, tensor=False))
+        mean, variance = (polyval(d, each, tensor=False) for each in (self.mean, self.variance))
+        return np.array([mean, np.sqrt(variance)])

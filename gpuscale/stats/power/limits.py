@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuscale.stats.power.sides import Sides, rise
+from gpuscale.stats.power.sides import SIGNS, Sides, rise
 from gpuscale.typing import Floats
 
 WELL_SEPARATED = 1.0
@@ -95,15 +95,15 @@ class Limits:
         return np.asarray(1 + np.sinh(allowed))
 
     def _allows(self, lambdas: Floats, step: float) -> np.ndarray:
-        rate = np.array([lambdas - self.pivot[0], self.pivot[1] - lambdas])
+        rate: Floats = SIGNS * (lambdas - self.pivot)
         flat = np.array([lambdas < 1, lambdas >= 1])
-        share = np.where(flat[0], *self.range_share)
+        share = np.where(flat[0], self.range_share[0], self.range_share[1])
         log_step = share * _share_of_range(step, share)
         log_slope = np.where(flat[0], *(rate * self.reach))
 
         def resolves(reach: Floats, resolution: float) -> np.ndarray:
             exponent = rate * reach
-            heights = np.exp(np.maximum(exponent, 0) - log_slope) * rise(-abs(rate), reach)
+            heights = np.exp(np.maximum(exponent, 0) - log_slope) * rise(-np.abs(rate), reach)
             return np.asarray(log_step >= resolution * heights.sum(axis=0))
 
         allowed = resolves(self.reach, _RESOLUTION)

@@ -29,7 +29,8 @@ _SAMPLE_PASSES = 12
 _MOST_PASSES = 60
 _SAMPLING_ERRORS = 4.0
 """A step on the sample is good enough when its error is surely within so many standard errors."""
-_FLOAT32_ROUNDING = 6e-8
+_FLOAT32_ROUNDING = 2e-7
+"""Of a float32 sum over tied values, whose roundings do not average out."""
 _FLOAT32_TINY = 1e-25
 """A GPU flushes float32 differences well below this to zero."""
 
@@ -54,6 +55,14 @@ class Search:
     Columns that are constant, or whose lambdas are `given`, keep the lambda they start with.
     """
 
+    below: Floats
+    above: Floats
+    """The maximum lies between these, by the passes over the same rows so far."""
+    positions: Floats
+    likelihood: Likelihood
+    step: Floats
+    """The last pass's anchors, what it found, and the step from it to `lambdas`."""
+
     def __init__(
         self,
         sides: Sides,
@@ -65,9 +74,9 @@ class Search:
         self.all_sides, self.extrema, self.standardize = sides, extrema, standardize
         sides = self.sides = sides.occupied()
         self.limits = Limits.of(sides, None if standardize else extrema.dtype)
-        # Half of the tolerance for lambda, and a tenth of that for the output.
+        # Half of the tolerance for lambda, and a fraction of that for the output.
         wide = extrema.dtype == np.float64
-        self.lambda_tolerance, self.moments_tolerance = (5e-8, 1e-9) if wide else (5e-6, 1e-6)
+        self.lambda_tolerance, self.moments_tolerance = (5e-8, 1e-9) if wide else (5e-6, 2e-6)
         self.precise = bool(
             wide
             or extrema.rows * len(constant) <= FEW_VALUES
@@ -75,7 +84,7 @@ class Search:
         )
         self.varied = ~constant & (sides.reach.sum(axis=0) > 0)
         self.free = self.varied & (given is None)
-        self.pinned = np.zeros_like(self.free)
+        self.pinned = np.zeros_like(self.free)  # Held at a limit, short of the maximum.
         # The logarithm is the best-conditioned start; a column of both signs has no such lambda.
         logarithm = np.where(sides.straddles, 1.0, np.where(sides.present[0], 0.0, 2.0))
         self.lambdas = np.where(self.free, logarithm, 1.0 if given is None else given)
@@ -102,7 +111,7 @@ class Search:
     def curve(self) -> Power:
         """The standardised curve at the lambdas found. A constant column gets a scale of 1."""
         sides, rate = self.sides, rates(self.lambdas, len(self.sides))
-        mean, std = np.multiply(self.likelihood.moments(self.step), sides.width)
+        mean, std = self.likelihood.moments(self.step) * sides.width
         flat = np.exp(-(rate * sides.nearest_log).sum(axis=0)).clip(1e-300, 1e300)
         std = np.where(self.varied, std, flat)
         gain = sides.signs * np.exp(
@@ -188,5 +197,5 @@ class Search:
     def _suits_float32(self) -> np.ndarray:
         searching = self.free & ~self.pinned
         sharp = self.likelihood.rounding_error(_FLOAT32_ROUNDING) <= self._lambda_room()
-        steady = _FLOAT32_ROUNDING * self.likelihood.cancellation <= self.moments_tolerance
+        steady = _FLOAT32_ROUNDING * self.likelihood.cancellation / 2 <= self.moments_tolerance
         return np.asarray(steady & (sharp | ~searching))
