@@ -34,7 +34,8 @@ def _in_batches(megabytes: int, scaler: str, source: Input) -> Any:
     rows = (megabytes << 20) * source.shape[0] // source.nbytes
 
     def fit(X: Any) -> tuple[()]:
-        estimator.fit_batches([X[start : start + rows] for start in range(0, len(X), rows)])
+        batches = [X[start : start + rows] for start in range(0, len(X), rows)]
+        estimator.fit_batches(batches, progress=False)
         return ()
 
     return FormulaScaler(fit, estimator.transform)

@@ -85,11 +85,10 @@ def gpu_cases(nbytes: float, full: bool) -> Iterator[Case]:
     for source in (
         *_variants(nbytes, "device", full),
         table(32, dtype="float16"),
-        *(
-            replace(one, dtype=dtype)
-            for dtype in ("float32", "uint8")
-            for one in (planar, interleaved)
-        ),
+        planar,
+        interleaved,
+        replace(planar, dtype="uint8", container="tensor"),
+        replace(interleaved, dtype="uint8"),
     ):
         yield Case("variants", source, FIT_AND_TRANSFORM)
 
@@ -113,6 +112,7 @@ def gpu_cases(nbytes: float, full: bool) -> Iterator[Case]:
 
     large = table(32, share=0.25, container="tensor")
     yield Case("layer", large, ("transform",), ("layer", "torch", "torch.compile"))
+    yield Case("layer", replace(planar, container="tensor"), ("transform",), ("layer",))
 
 
 def cpu_cases(nbytes: float, full: bool) -> Iterator[Case]:
@@ -145,11 +145,13 @@ def cpu_cases(nbytes: float, full: bool) -> Iterator[Case]:
         _table(nbytes / 16, 32, container="tensor"),
     ):
         yield Case("layer", tensor, ("transform",), ("layer", "torch"))
-    yield Case("batches", headline, ("fit",), ("gpuscale", "16 MB batches"), (*ONE_PASS, "robust"))
-    chunked = replace(headline, container="dask")
-    yield Case(
-        "dask", chunked, ("fit",), ("gpuscale", "dask-ml"), ("standard", "min-max", "robust")
-    )
+    in_batches = ("gpuscale", "16 MB batches")
+    yield Case("batches", headline, ("fit",), in_batches, (*ONE_PASS, "robust", "mad", "quantile"))
+    for dtype in ("float32", "float64"):
+        chunked = _table(nbytes, 32, dtype=dtype, container="dask")
+        yield Case(
+            "dask", chunked, ("fit",), ("gpuscale", "dask-ml"), ("standard", "min-max", "robust")
+        )
 
     rows = headline.shape[0]
     for shape in ((rows // 10, 32), (rows // 10 * 10, 32), (rows // 10, 320)):
