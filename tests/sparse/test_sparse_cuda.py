@@ -6,6 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuscale as gs
+from gpuscale.backends.sparse.backend import SparseBackend
 from tests.sparse.samples import ZERO_KEEPING, assert_matches, case_id, messy, table
 
 
@@ -22,7 +23,8 @@ def upload(cupy, cupy_sparse):
 
 
 @pytest.mark.parametrize("case", ZERO_KEEPING, ids=case_id)
-def test_matches_the_cpu(case, upload):
+def test_matches_the_cpu(case, upload, monkeypatch):
+    monkeypatch.setattr(SparseBackend, "entries", 64)  # several runs, and several groups
     dense = table(case[0], np.float32, rows=40, missing=True)
     for X in (sp.csr_matrix(dense), sp.csc_array(dense), messy(dense), messy(dense).tocoo()):
         cpu, cuda = (getattr(gs, case[0])(**case[1]) for _ in range(2))
@@ -78,3 +80,16 @@ def test_entries_never_go_to_the_host(case, upload, emulator):
     getattr(gs, case[0])(**case[1]).fit_transform(X)
     fetched = [size for size, from_gpu, to_gpu in emulator.copies if from_gpu and not to_gpu]
     assert sum(fetched) < X.data.nbytes / 4
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("case", ZERO_KEEPING, ids=case_id)
+def test_large_results_repeat_and_suit_cusparse(case):
+    pytest.importorskip("cupyx.cusparse", exc_type=ImportError)
+    import cupyx.scipy.sparse
+
+    X = sp.csr_matrix(table(case[0], np.float32, rows=1_000_000))
+    scaler = getattr(gs, case[0])(**case[1])
+    first, second = (scaler.fit_transform(cupyx.scipy.sparse.csr_matrix(X)) for _ in range(2))
+    assert_array_equal(first.data.get(), second.data.get())
+    assert_allclose(first.toarray().get(), scaler.fit_transform(X).toarray(), 4e-6, 4e-6)
