@@ -46,17 +46,17 @@ struct Levels {
 //
 // In shared memory an interval takes parts + 3 rows: its splitter, the inverse of its width, a word
 // for each bin, and one spare, since an odd count spreads the splitters over the banks.
-template <class Real, bool KEYED> struct Bins {
+template <class Real, bool KEYED, int INTERVALS> struct Bins {
   using Place = Either<KEYED, Bits<Real>, Real>;
   TableColumn<int> table;
-  int intervals, parts;
+  int parts;
 
-  // `keys` has intervals + 1 entries a column: the splitters, then where the last interval ends.
+  // `keys` has INTERVALS + 1 entries a column: the splitters, then where the last interval ends.
   // The caller adds the barrier.
-  __device__ Bins(const Walk<1>& walk, const Bits<Real>* keys, int intervals_, int parts_, unsigned char* memory)
-      : table(own_column<Real>(walk, memory)), intervals(intervals_), parts(parts_) {
-    each_own_row(walk, intervals, [&](int interval) {
-      const Bits<Real>* bounds = keys + i64(walk.first_column) * (intervals + 1) + interval;
+  __device__ Bins(const Walk<1>& walk, const Bits<Real>* keys, int parts_, unsigned char* memory)
+      : table(own_column<Real>(walk, memory)), parts(parts_) {
+    each_own_row(walk, INTERVALS, [&](int interval) {
+      const Bits<Real>* bounds = keys + i64(walk.first_column) * (INTERVALS + 1) + interval;
       const Place from = place_of(value_of<Real>(bounds[0])), to = place_of(value_of<Real>(bounds[1]));
       const int offset = table.row(interval * (parts + 3));
       table.at<Place>(offset) = from;
@@ -73,7 +73,7 @@ template <class Real, bool KEYED> struct Bins {
   __device__ int offset_of(int bin) const { return table.row(bin + 3 * (bin >> (__ffs(parts) - 1)) + 2); }
   __device__ int bin_at(int offset) const {
     const int row = table.index(offset);
-    return row - 3 * int(__fdividef(row, parts + 3)) - 2;
+    return row - 3 * int(quick_divide(float(row), float(parts + 3))) - 2;
   }
 
   // The offset of each value's bin. NaN lands in the first.
@@ -81,7 +81,7 @@ template <class Real, bool KEYED> struct Bins {
     Place places[U];
 #pragma unroll
     for (int u = 0; u < U; u++) places[u] = place_of(values[u]);
-    table.find_last(intervals, parts + 3, places, offsets, [](Place splitter, Place x) { return splitter <= x; });
+    table.template find_last<8>(INTERVALS, parts + 3, places, offsets, [](Place splitter, Place x) { return splitter <= x; });
 #pragma unroll
     for (int u = 0; u < U; u++) {
       const Place splitter = table.at<Place>(offsets[u]);

@@ -1,16 +1,24 @@
 // The affine, log and power maps of one value. gpuscale/maps.py defines them and their tables.
 //
-// A formula is built from its column of the table and then called on values. In float32 it may
-// set any flag, which only means "ask Wide": the same formula in float64 has the last word.
-// Its parameters leave registers for BLOCKS on a processor.
+// A formula is built from its column of the table and then called on values. In float32 it only
+// says when it doubts its result, as it does for all bad input; Wide, the same formula in float64,
+// then has the last word and sets the flags. Its parameters leave registers for BLOCKS a processor.
 #pragma once
 #include "logs.cuh"
 
+struct Outcome {
+  bool doubted = false;
+  int flags = 0;
+
+  // NaN is kept, so it is never in doubt.
+  template <class Real> __device__ void expect(bool sound, Real x) { doubted |= !sound & (x == x); }
+};
+
 // The table is followed by span, bias, lowest and highest.
-template <class Value, bool INVERSE> struct Affine {
+template <class Value, bool INVERSE, bool CLIPS> struct Affine {
   using Real = Value;
-  using Wide = Affine<double, INVERSE>;
-  static constexpr int BLOCKS = 2;
+  using Wide = Affine<double, INVERSE, CLIPS>;
+  static constexpr int BLOCKS = 3;
   Real shrink, center, center_low, bias, lowest, highest;
   Divisor<Real> scale, span;
 
@@ -26,12 +34,12 @@ template <class Value, bool INVERSE> struct Affine {
     highest = range[3];
   }
 
-  __device__ Real operator()(Real x, int& flags) const {
+  __device__ Real operator()(Real x, Outcome& outcome) const {
     Real z;
     if (INVERSE) z = (fma(span.divide(x - bias), scale.value, center_low) + center) * (1 / shrink);
     else z = scale.divide((x * shrink - center) - center_low) * span.value + bias;
-    if (!is_finite(z) && x == x) flags |= NEEDS_FLOAT64;
-    return INVERSE ? z : z < lowest ? lowest : z > highest ? highest : z;
+    outcome.expect(is_finite(z), x);
+    return !CLIPS ? z : z < lowest ? lowest : z > highest ? highest : z;
   }
 };
 
@@ -41,7 +49,7 @@ constexpr float LARGEST_EXPONENT = 12;
 template <class Value, bool INVERSE> struct Log {
   using Real = Value;
   using Wide = Log<double, INVERSE>;
-  static constexpr int BLOCKS = 2;
+  static constexpr int BLOCKS = 3;
   LogAxis<Real> axis;
   Divisor<Real> gain;
 
@@ -50,14 +58,16 @@ template <class Value, bool INVERSE> struct Log {
     gain = Divisor<Real>(column[4]);
   }
 
-  __device__ Real operator()(Real x, int& flags) const {
+  __device__ Real operator()(Real x, Outcome& outcome) const {
     if (INVERSE) {
       const Real u = gain.divide(x);
-      if (!(fabs(u) <= LARGEST_EXPONENT) && x == x) flags |= NEEDS_FLOAT64;
+      outcome.expect(fabs(u) <= LARGEST_EXPONENT, x);
       return axis.from_log(u);
     }
-    if (axis.shifted(x) <= 0) flags |= BAD_INPUT;
-    return gain.value * axis.to_log(x);
+    if (axis.shifted(x) <= 0) outcome.flags |= BAD_INPUT;
+    const Real u = axis.to_log(x);
+    outcome.expect(is_finite(u), x);
+    return gain.value * u;
   }
 };
 
@@ -81,7 +91,7 @@ template <class Value, bool INVERSE, int SIDES, int EDGE_BITS> struct Power {
     }
   }
 
-  __device__ Real operator()(Real x, int& flags) const {
+  __device__ Real operator()(Real x, Outcome& outcome) const {
     const bool negative = SIDES == 2 && x < (INVERSE ? at_zero : 0);
     const LogAxis<Real> axis = SIDES == 1 ? axes[0] : side_of(negative, axes[0], axes[SIDES - 1]);
     const Real rate = side_of(negative, rates[0], rates[SIDES - 1]);
@@ -93,29 +103,27 @@ template <class Value, bool INVERSE, int SIDES, int EDGE_BITS> struct Power {
       if (!is_float<Real> && 1 + v <= 0) {
         const Real slack = (1 + fabs(rate * bias * gain)) / (1ull << EDGE_BITS);
         if (rate > 0 && 1 + v >= -slack) return SIDES == 2 ? 0 : 0 - axis.offset;
-        flags |= NO_PREIMAGE;
+        outcome.flags |= NO_PREIMAGE;
       }
       const Real u = fabs(v) < Real(1e-17) ? w : quick_divide(log_ratio(1 + v, v, Divisor<Real>(1)), rate);
       // Near the curve's asymptote the roundings of w are magnified.
-      const bool steady = fabs(w) + fabs(bias * gain) <= 16 * (1 + v) && fabs(u) <= LARGEST_EXPONENT;
-      if (!steady && x == x) flags |= NEEDS_FLOAT64;
+      outcome.expect((fma(fabs(bias), fabs(gain), fabs(w)) < 16 * (1 + v)) & (fabs(u) <= LARGEST_EXPONENT), x);
       const Real a = axis.from_log(u);
       return negative ? -a : a;
     }
 
-    if (SIDES == 1 && axis.shifted(x) <= 0) flags |= BAD_INPUT;
+    if (SIDES == 1 && axis.shifted(x) <= 0) outcome.flags |= BAD_INPUT;
     const Real u = axis.to_log(SIDES == 2 ? fabs(x) : x), v = rate * u;
     const Real term = gain * (u * exprel(v)), z = term + bias;
     // The exponent magnifies the term's roundings, and so does a bias that cancels it.
-    const bool steady = fabs(term) * fmax(v, Real(1)) < LARGEST_EXPONENT * fmax(fabs(z), Real(1));
-    if (!steady && x == x) flags |= NEEDS_FLOAT64;
+    outcome.expect(fabs(term) * fmax(v, Real(1)) < LARGEST_EXPONENT * fmax(fabs(z), Real(1)), x);
     return z;
   }
 };
 
-template <class Formula> __device__ inline typename Formula::Real checked(const Formula& formula, typename Formula::Real x, int& flags) {
-  if (is_infinite(x)) flags |= BAD_INPUT;
-  return formula(x, flags);
+template <class Formula> __device__ inline typename Formula::Real checked(const Formula& formula, typename Formula::Real x, Outcome& outcome) {
+  if (is_infinite(x)) outcome.flags |= BAD_INPUT;
+  return formula(x, outcome);
 }
 
 // One value from start to finish: in the formula's own precision, or else in float64.
@@ -125,11 +133,14 @@ __device__ inline Out map_value(In x, const typename Formula::Real* table, const
   if constexpr (is_float<Real>) {
     Formula formula;
     formula.start({table, features, column});
-    int doubts = 0;
-    const Real z = checked(formula, convert<Real>(x), doubts);
-    if (!doubts) return convert<Out>(z);
+    Outcome outcome;
+    const Real z = formula(convert<Real>(x), outcome);
+    if (!outcome.doubted) return convert<Out>(z);
   }
   typename Formula::Wide formula;
   formula.start({wide_table, features, column});
-  return convert<Out>(checked(formula, convert<double>(x), flags));
+  Outcome outcome;
+  const double z = checked(formula, convert<double>(x), outcome);
+  flags |= outcome.flags;
+  return convert<Out>(z);
 }

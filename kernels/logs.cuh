@@ -2,27 +2,36 @@
 #pragma once
 #include "numbers.cuh"
 
+__device__ inline float quick_exp(float v) { return __expf(v); }
+__device__ inline double quick_exp(double v) { return exp(v); }
+
+// log((1 + s) / (1 - s)) / s, up to the term in s^(LAST - 1).
+template <int LAST, class Real> __device__ inline Real atanh_series(Real square) {
+  Real series = Real(2) / LAST;
+#pragma unroll
+  for (int k = LAST - 2; k > 0; k -= 2) series = fma(series, square, Real(2) / k);
+  return series;
+}
+
 // log(shifted / base) to full relative accuracy, given also difference = shifted - base.
 // In float32 a ratio out of range gives a result that is not finite.
 __device__ inline float log_ratio(float shifted, float difference, const Divisor<float>& base) {
-  float ratio = shifted * base.reciprocal;
   // Near 1 the hardware logarithm has only absolute accuracy, so there it is 2 atanh(s).
-  float s = __fdividef(difference, shifted + base.value), square = s * s, series = 2.0f / 13;
-#pragma unroll
-  for (int k = 11; k > 0; k -= 2) series = fmaf(series, square, 2.0f / k);
-  return ratio > 0.5f && ratio < 2.0f ? s * series : __logf(ratio);
+  const float far = __logf(shifted * base.reciprocal), s = difference * quick_reciprocal(shifted + base.value);
+  return fabsf(far) < 0.55f ? s * atanh_series<11>(s * s) : far;
 }
 
+// The same series at a third of the cost of a division and the library's log1p.
 __device__ inline double log_ratio(double shifted, double difference, const Divisor<double>& base) {
-  if (!(shifted > 0)) return not_a_number<double>();
-  double growth = fabs(difference) / fmin(shifted, base.value);
-  return is_infinite(growth) ? log(shifted) - log(base.value) : copysign(log1p(growth), difference);
+  const double ratio = shifted * base.reciprocal;
+  if (!(ratio > 1e-300 && ratio < 1e300)) return shifted > 0 ? log(shifted) - log(base.value) : not_a_number<double>();
+  // ratio = 2^exponent * (1 + excess), with 1 + excess between the roots of 1/2 and 2.
+  const int exponent = i64(bits_of(ratio) - 0x3fe6a09e667f3bcdull) >> 52;
+  const double excess = exponent ? from_bits(bits_of(ratio) - (u64(exponent) << 52)) - 1 : difference * base.reciprocal;
+  const double sum = 2 + excess, rough = quick_reciprocal(float(sum)), error = fma(-sum, rough, 1);
+  const double s = excess * fma(rough, fma(error, error, error), rough);
+  return fma(exponent, 0.6931471805599453, s * atanh_series<19>(s * s));
 }
-
-__device__ inline float quick_exp(float v) { return __expf(v); }
-__device__ inline double quick_exp(double v) { return exp(v); }
-__device__ inline float quick_divide(float a, float b) { return __fdividef(a, b); }
-__device__ inline double quick_divide(double a, double b) { return a / b; }
 
 template <class Real> __host__ __device__ constexpr Real inverse_factorial(int k) {
   double factorial = 1;
@@ -39,7 +48,7 @@ template <int FIRST, int LAST, class Real> __device__ inline Real exp_series(Rea
 
 // expm1(v) / v, which is 1 at 0.
 __device__ inline float exprel(float v) {
-  return fabsf(v) < 0.5f ? exp_series<1, 8>(v) : __fdividef(__expf(v) - 1, v);
+  return fabsf(v) < 0.35f ? exp_series<1, 6>(v) : (__expf(v) - 1) * quick_reciprocal(v);
 }
 __device__ inline double exprel(double v) { return v == 0 ? 1 : expm1(v) / v; }
 

@@ -34,12 +34,12 @@ template <class Value> struct Moments {
   using Real = Value;
   using Partial = MomentsPartial;
   static constexpr int BLOCKS = 3;
-  u32 count, next_move;
+  u32 count;
   bool varies;
   double prescale, pivot, sum, squares;  // sums of x - pivot
 
   __device__ void start(Column<Real> column) {
-    count = next_move = 0;
+    count = 0;
     varies = false;
     pivot = sum = squares = 0;
     prescale = !is_float<Real> && column.table ? column[0] : 1;
@@ -48,7 +48,7 @@ template <class Value> struct Moments {
   __device__ double scaled(Real x) const { return is_float<Real> ? convert<double>(x) : x * prescale; }
 
   template <int U> __device__ void add(const Real (&values)[U]) {
-    if (count >= next_move) move_pivot(values);
+    if (count <= U || (count ^ (count - U)) > count - U) move_pivot(values);
 #pragma unroll
     for (Real x : values) {
       if (x == x) {
@@ -61,20 +61,19 @@ template <class Value> struct Moments {
     }
   }
 
-  // The pivot starts on a value and moves to the mean whenever the count has doubled, so the sum
-  // of squares never grows far beyond what is left of it after centring.
+  // The pivot starts on a value and moves to the mean as the count passes a power of two, so the
+  // sum of squares never grows far beyond what is left of it after centring.
   template <int U> __device__ void move_pivot(const Real (&values)[U]) {
     if (count == 0) {
 #pragma unroll
       for (Real x : values) pivot = x == x ? scaled(x) : pivot;
       return;
     }
-    const double moved = fma(sum, double(__fdividef(1, count)), pivot), step = moved - pivot;
+    const double moved = fma(sum, double(quick_reciprocal(float(count))), pivot), step = moved - pivot;
     const double rest = fma(-double(count), step, sum);
     squares -= step * (sum + rest);
     sum = rest;
     pivot = moved;
-    next_move = 2 * count;
   }
 
   __device__ Partial finish() const {

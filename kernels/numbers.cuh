@@ -86,12 +86,32 @@ template <int V, class T> __device__ inline void store_pack(T* to, const Pack<T,
   *reinterpret_cast<Pack<T, V>*>(to) = pack;
 }
 
+// Asks the L2 cache for a line that will be read soon.
+__device__ inline void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// In float32 these are good to a rounding or two, for divisors within 2^-126 and 2^126.
+__device__ inline float quick_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+__device__ inline double quick_reciprocal(double x) { return 1 / x; }
+__device__ inline float quick_divide(float a, float b) { return a * quick_reciprocal(b); }
+__device__ inline double quick_divide(double a, double b) { return a / b; }
+
 // Division by a number that is used often. In float32 a corrected reciprocal stands in for it:
 // three instructions, and x / x is still exactly 1. A quotient that overflows gives NaN.
 template <class Real> struct Divisor {
   Real value, reciprocal;
   Divisor() = default;
-  __device__ explicit Divisor(Real by) : value(by), reciprocal(is_float<Real> ? __fdividef(1, by) : 1 / by) {}
+  __device__ explicit Divisor(Real by) : value(by), reciprocal(quick_reciprocal(by)) {}
   __device__ Real divide(Real x) const {
     if constexpr (is_float<Real>) {
       Real estimate = x * reciprocal;
@@ -109,8 +129,8 @@ template <class Real> struct Column {
   __device__ Real operator[](int row) const { return table[row * features + column]; }
 };
 
-// What a map met. The first two are `Flags` in gpuscale/backends/base.py.
-enum Flag { BAD_INPUT = 1, NO_PREIMAGE = 2, NEEDS_FLOAT64 = 4 };
+// What a map met: `Flags` in gpuscale/backends/base.py.
+enum Flag { BAD_INPUT = 1, NO_PREIMAGE = 2 };
 
 // `report` is two words of pinned host memory, or null. One word a flag spares an atomic.
 __device__ inline void raise_flags(int* report, int flags) {

@@ -22,19 +22,20 @@ template <int SIDES> struct PowerPartial {
 // other stably upwards for large v, and downwards from a series for small v.
 template <class Real> __device__ inline void power_coefficients(Real u, Real rate, Real (&coefficients)[TERMS]) {
   constexpr Real inverse_factorials[TERMS] = {1, 1, Real(1) / 2, Real(1) / 6, Real(1) / 24};
-  const Real v = rate * u, growth = quick_exp(v), reciprocal = quick_divide(Real(1), v);
-  Real downwards[TERMS];
-  downwards[TERMS - 1] = exp_series<TERMS, is_float<Real> ? 13 : 22>(-v);
+  const Real v = rate * u, growth = quick_exp(v);
+  Real integrals[TERMS];
+  if (fabs(v) < Real(1.5)) {
+    integrals[TERMS - 1] = growth * exp_series<TERMS, is_float<Real> ? 13 : 20>(-v);
 #pragma unroll
-  for (int k = TERMS - 1; k > 0; k--) downwards[k - 1] = fma(-v, downwards[k], inverse_factorials[k]);
-
-  Real upwards = 1, power = u;
+    for (int k = TERMS - 1; k > 0; k--) integrals[k - 1] = fma(-v, integrals[k], growth * inverse_factorials[k]);
+  } else {
+    const Real reciprocal = quick_reciprocal(v);
 #pragma unroll
-  for (int k = 0; k < TERMS; k++) {
-    upwards = fma(growth, inverse_factorials[k], -upwards) * reciprocal;
-    coefficients[k] = power * (fabs(v) < Real(1.5) ? growth * downwards[k] : upwards);
-    power *= u;
+    for (int k = 0; k < TERMS; k++) integrals[k] = fma(growth, inverse_factorials[k], k ? -integrals[k - 1] : -1) * reciprocal;
   }
+  Real power = u;
+#pragma unroll
+  for (int k = 0; k < TERMS; k++, power *= u) coefficients[k] = power * integrals[k];
 }
 
 // Table rows: offset, offset_low; then for each side anchor, anchor_low, base, stretch, rate.
@@ -62,26 +63,36 @@ template <class Value, int SIDES> struct PowerSums {
   }
 
   template <int U> __device__ void add(const Real (&values)[U]) {
+    // All logarithms first: they have no branches, and so overlap.
+    Real logs[U];
 #pragma unroll
-    for (Real x : values) add_one(x);
+    for (int i = 0; i < U; i++) {
+      const Real x = values[i], stretch = side_of(is_negative(x), stretches[0], stretches[SIDES - 1]);
+      const Real u = SIDES == 1 ? axes[0].to_log(x) : side_of(is_negative(x), axes[0], axes[SIDES - 1]).to_log(fabs(x));
+      logs[i] = x == x ? stretch * u : 0;  // at zero every term but the count is zero
+    }
+#pragma unroll
+    for (int i = 0; i < U; i++) {
+      const Real x = values[i];
+      Real coefficients[TERMS];
+      power_coefficients(logs[i], side_of(is_negative(x), rates[0], rates[SIDES - 1]), coefficients);
+      if (is_negative(x)) accumulate(recent[SIDES - 1], x == x, logs[i], coefficients);
+      else accumulate(recent[0], x == x, logs[i], coefficients);
+    }
     if (is_float<Real> && ++batches % (32 / U) == 0) flush();
   }
 
-  __device__ void add_one(Real x) {
-    const bool negative = SIDES == 2 && !exact::at_most(Real(0), x);
-    const Real stretch = side_of(negative, stretches[0], stretches[SIDES - 1]);
-    const Real u = stretch * (SIDES == 1 ? axes[0].to_log(x) : side_of(negative, axes[0], axes[SIDES - 1]).to_log(fabs(x)));
-    Real c[TERMS];
-    power_coefficients(u, side_of(negative, rates[0], rates[SIDES - 1]), c);
-    const Real twice = c[0] + c[0];
-    const Real terms[SUMS] = {1, u, c[0], c[1], c[2], c[3], c[4],
-                              c[0] * c[0], twice * c[1], fma(twice, c[2], c[1] * c[1]),
-                              fma(twice, c[3], (c[1] + c[1]) * c[2]),
-                              fma(twice, c[4], fma(c[1] + c[1], c[3], c[2] * c[2]))};
+  __device__ static bool is_negative(Real x) { return SIDES == 2 && !exact::at_most(Real(0), x); }
+
+  __device__ static void accumulate(Real (&sums)[SUMS], bool present, Real u, const Real (&c)[TERMS]) {
+    sums[0] += present;
+    sums[1] += u;
 #pragma unroll
-    for (int side = 0; side < SIDES; side++)
+    for (int k = 0; k < TERMS; k++) {
+      sums[2 + k] += c[k];
 #pragma unroll
-      for (int k = 0; k < SUMS; k++) recent[side][k] = x == x && negative == side ? recent[side][k] + terms[k] : recent[side][k];
+      for (int i = 0; 2 * i <= k; i++) sums[2 + TERMS + k] = fma(2 * i < k ? c[i] + c[i] : c[i], c[k - i], sums[2 + TERMS + k]);
+    }
   }
 
   __device__ void flush() {

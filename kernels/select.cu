@@ -79,14 +79,14 @@ __global__ void __launch_bounds__(512) sort_sample(const T* x, Layout layout, co
     splitters[column * (intervals + 1) + i] = present ? keys[i * (present - 1) / intervals] : ZERO_KEY<Real>;
 }
 
-template <class T, class Real, bool KEYED, int U>
-__global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 intervals, i64 parts,
+template <class T, class Real, bool KEYED, int INTERVALS, int U>
+__global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 parts,
                                                    u64* totals, u64* status) {
   const Walk<1> walk(layout, Walk<1>::Tiled{});
   const Ranked<Real> ranked(centers, walk.first_column, walk.active);
-  const Bins<Real, KEYED> bins(walk, splitters, intervals, parts, shared_bytes);
+  const Bins<Real, KEYED, INTERVALS> bins(walk, splitters, parts, shared_bytes);
   auto tally = [&](int offset) { return &bins.table.template at<u32>(offset); };
-  each_own_row(walk, intervals * parts, [&](int bin) { *tally(bins.offset_of(bin)) = 0; });
+  each_own_row(walk, INTERVALS * parts, [&](int bin) { *tally(bins.offset_of(bin)) = 0; });
   __syncthreads();
 
   Holder<T> largest = 0;
@@ -108,8 +108,8 @@ __global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, co
   if (is_infinite(largest)) atomicMax(status + SAW_INFINITY, 1ull);
   __syncthreads();
 
-  each_own_row(walk, intervals * parts, [&](int bin) {
-    if (const u32 count = *tally(bins.offset_of(bin))) atomicAdd(totals + walk.first_column * intervals * parts + bin, u64(count));
+  each_own_row(walk, INTERVALS * parts, [&](int bin) {
+    if (const u32 count = *tally(bins.offset_of(bin))) atomicAdd(totals + walk.first_column * INTERVALS * parts + bin, u64(count));
   });
 }
 
@@ -118,19 +118,21 @@ __global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, co
 template <class Weight, class Visit> __device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
   __shared__ u64 warp_totals[32];
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  const i64 share = bins / warps, first = warp * share + lane;
+  const int share = u32(bins) / warps, first = warp * share + lane;
   u64 own = 0;
-  for (i64 bin = first; bin < first + share; bin += 32) own += weight(bin);
+  for (int bin = first; bin < first + share; bin += 32) own += weight(bin);
   own = Team<32, true>{32, 1}.reduce(own, Sum());
   if (lane == 0) warp_totals[warp] = own;
   __syncthreads();
 
   u64 before = 0, total = 0;
+#pragma unroll 1
   for (u32 other = 0; other < warps; other++) {
     before += other < warp ? warp_totals[other] : 0;
     total += warp_totals[other];
   }
-  for (i64 bin = first; bin < first + share; bin += 32) {
+#pragma unroll 1
+  for (int bin = first; bin < first + share; bin += 32) {
     const u64 alone = weight(bin);
     u64 through = alone;
     for (u32 distance = 1; distance < 32; distance *= 2) {
@@ -147,7 +149,7 @@ template <class Weight, class Visit> __device__ u64 scan_bins(i64 bins, Weight w
 // One block a column; `bins` is a multiple of the block size. `totals` become running totals.
 // A column's row of `gathered` is `capacity` keys for values, then pairs of extremes.
 template <class Key>
-__global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 parts, Levels levels, const Key* answers, i64 fullest, i64 capacity, i64 room,
+__global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 parts, Levels levels, const Key* answers, i64 fullest, i64 capacity, i64 room, i64 guess_ties,
                                                   u32* cursors, Key* gathered, Target* targets, i64* counts) {
   const i64 column = blockIdx.x, wanted = 2 * levels.count;
   totals += column * bins, cursors += column * bins, answers += column * wanted, targets += column * wanted;
@@ -175,11 +177,19 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
 
   // A splitter's own bin nearly always holds one value, so its extremes settle it. The first
   // splitter's also holds all that lies below.
+  bool crowded = false;
   auto room_asked = [&](i64 bin) -> u64 {
-    if (cursors[bin] == UNWANTED || (bin % parts == 0 && bin > 0)) return 0;
+    if (cursors[bin] == UNWANTED || ((bin & (parts - 1)) == 0 && bin > 0)) return 0;
     const u64 size = totals[bin] - below(bin);
+    // Where room is short, the same is guessed of a full bin between two empty ones.
+    if (crowded && size >= 16 && bin > 0 && bin + 1 < bins && totals[bin + 1] - below(bin - 1) == size) return 0;
     return size <= fullest ? size : 0;
   };
+  if (guess_ties) {
+    u64 asked = 0;
+    for (i64 bin = threadIdx.x; bin < bins; bin += blockDim.x) asked += room_asked(bin);
+    crowded = Team<1024>{blockDim.x, 1}.reduce(asked, Sum()) > capacity;
+  }
   scan_bins(bins, room_asked, [&](i64 bin, u64 before, u64 size) {
     if (cursors[bin] != UNWANTED) cursors[bin] = size && before + size <= capacity ? u32(before) : WATCHED;
   });
@@ -195,8 +205,8 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
     if (targets[target].size) targets[target].start = cursors[targets[target].start];
 }
 
-template <class T, class Real, bool KEYED, int U>
-__global__ void __launch_bounds__(1024) gather_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 intervals, i64 parts,
+template <class T, class Real, bool KEYED, int INTERVALS, int U>
+__global__ void __launch_bounds__(1024) gather_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 parts,
                                                     u32* cursors, Bits<Real>* gathered, i64 room) {
   using Key = Bits<Real>;
   // A bin's word in shared memory is SKIP, or GATHER + its number, or, if it is watched, the last
@@ -204,11 +214,11 @@ __global__ void __launch_bounds__(1024) gather_bins(const T* x, Layout layout, c
   constexpr Key SKIP = 0, GATHER = 1, NONE_YET = 1 << 20;
   const Walk<1> walk(layout, Walk<1>::Tiled{});
   const Ranked<Real> ranked(centers, walk.first_column, walk.active);
-  const Bins<Real, KEYED> bins(walk, splitters, intervals, parts, shared_bytes);
+  const Bins<Real, KEYED, INTERVALS> bins(walk, splitters, parts, shared_bytes);
   auto order_at = [&](int offset) { return &bins.table.template at<Key>(offset); };
-  cursors += walk.first_column * intervals * parts;
+  cursors += walk.first_column * INTERVALS * parts;
   gathered += walk.first_column * room;
-  each_own_row(walk, intervals * parts, [&](int bin) {
+  each_own_row(walk, INTERVALS * parts, [&](int bin) {
     const u32 cursor = peek(cursors + bin);
     *order_at(bins.offset_of(bin)) = cursor == UNWANTED ? SKIP : cursor & WATCHED ? NONE_YET : GATHER + bin;
   });
@@ -256,7 +266,7 @@ template <class Key, class Threads> __device__ Key pick(const Threads& team, con
 
   u32 under = 0, through = size;  // keys below `low`, and up to `high`
   for (int step = 1; low < high && rank > under && rank + 1 < through; step++) {
-    const float share = step % 3 ? __fdividef(rank - under + 0.5f, through - under) : 0.5f;
+    const float share = step % 3 ? quick_divide(rank - under + 0.5f, float(through - under)) : 0.5f;
     const Key pivot = low + Least()(Key(float(high - low) * fminf(share, 0.999f)), high - low - 1);
     u32 count = 0;
     Key lower = 0, upper = NO_KEY<Key>;

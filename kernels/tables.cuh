@@ -13,17 +13,18 @@ template <class Offset> struct TableColumn {
 
   // The row at an offset. Offsets in shared memory suit float32, which divides sooner than integers.
   __device__ int index(Offset offset) const {
-    if constexpr (sizeof(Offset) == 4) return __fdividef(offset - first + 0.5f, row_bytes);
+    if constexpr (sizeof(Offset) == 4) return quick_divide(offset - first + 0.5f, float(row_bytes));
     else return (offset - first) / row_bytes;
   }
 
   // For U values at once, the offset of the last of `count` ascending entries, `spacing` rows apart,
   // that precedes(entry, value); the first if none does. The searches interleave to hide latency.
-  template <class Entry, int U, class Precedes>
+  // A count known at compile time may have its STEPS unrolled.
+  template <int STEPS = 1, class Entry, int U, class Precedes>
   __device__ void find_last(int count, int spacing, const Entry (&values)[U], Offset (&found)[U], Precedes precedes) const {
 #pragma unroll
     for (int u = 0; u < U; u++) found[u] = first;
-#pragma unroll 1
+#pragma unroll STEPS
     for (; count > 1; count -= count >> 1) {
       const Offset jump = (count >> 1) * (spacing * row_bytes);
 #pragma unroll

@@ -37,6 +37,11 @@ template <int V> struct Run {
   __device__ bool holds(int pack, int lane) const {
     return pack < packs && (V == 1 || ((pack > 0 || lane >= head) && (pack + 1 < packs || lane < tail)));
   }
+  // Each thread asks for one of its next U packs: between them a warp's threads cover the lines.
+  template <int U, class T> __device__ void prefetch_next(const T* x) const {
+    const int pack = U + threadIdx.x % U;
+    if (pack + 1 < packs) prefetch(x + offset + pack * jump);
+  }
   __device__ void advance(int count) { offset += count * jump, packs -= count, head = 0; }
 };
 
@@ -94,6 +99,7 @@ template <int V> struct Walk {
       for (; run.packs > 0; run.advance(U)) {
         Real values[V][U];
         load_batch(x + run.offset, run, values);
+        if (V == 1) run.template prefetch_next<U>(x);  // single values keep too few bytes in flight
         visit(values, run);
       }
     });

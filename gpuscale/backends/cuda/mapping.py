@@ -95,7 +95,9 @@ def _contiguous_launch(
         rank = kernel(
             device, "rank_map.cu", "rank_columns", formula, source, result, tile_batch(table.dtype)
         )
-        tile = widest_tile(geometry, column_bytes, limit)
+        # A small batch is quickest in many blocks with little to load.
+        worthwhile = geometry.features * geometry.rows // (card(device).processors * levels)
+        tile = widest_tile(geometry, column_bytes, min(limit, worthwhile * column_bytes))
         tiled = tiled_launch(geometry, rank, tile, levels, tile * column_bytes)
         arguments = (tiled.layout, table, levels)
         return Launch(rank, tiled.blocks, tiled.threads, arguments, tiled.shared)

@@ -1,5 +1,6 @@
 """Exact quantiles on the current device: sizes the work of kernels/select.cu and runs it."""
 
+import math
 from typing import Any, NamedTuple
 
 import cupy
@@ -35,9 +36,6 @@ class Binning(NamedTuple):
     def shared_bytes(self, key: np.dtype[Any]) -> int:
         """What one column takes; see `Bins` in kernels/bins.cuh."""
         return self.intervals * (self.parts + 3) * key.itemsize
-
-
-_LATER_ROUNDS = Binning(32, 64, keyed=True)
 
 
 class Work(NamedTuple):
@@ -82,27 +80,30 @@ class Selection:
         self.rows = geometry.rows
         self.whole = self.rows <= min(max(tuning.SORTED_ROWS, self.targets), tuning.LARGEST_SAMPLE)
         self.binning = self._first_binning(geometry, count)
+        # Enough pairs of splitters for every bin that is too full ever to be gathered.
+        self.later = Binning(64, 32, True) if count <= tuning.FEW_LEVELS else Binning(224, 16, True)
 
         # A share of X for work space; few levels need far less than they may have.
-        share = 0.2 if count <= 16 else 0.4
+        share = 0.2 if count <= tuning.FEW_LEVELS else 0.4
         budget = tuning.WORK_BYTES + int(share * block.nbytes)
         expected = 2 * self.rows * count // self.binning.bins
         wanted = min(max(expected, self.rows // 16, 64), self.rows // 3 + 64)
         self.capacity = min(wanted, budget * 3 // 4 // self.key.itemsize, 1 << 30)
-        self.room = self.capacity + 2 * min(self.targets, tuning.MOST_BINS)
+        bins = max(self.binning.bins, self.later.bins)
+        self.room = self.capacity + 2 * min(self.targets, bins)
         column_bytes = self.targets * self.key.itemsize
         if not self.whole:
             column_bytes += self.room * self.key.itemsize + self.targets * 4 * (_TARGET_WORDS + 1)
-            column_bytes += 12 * max(self.binning.bins, _LATER_ROUNDS.bins)
+            column_bytes += 12 * bins
         most = max(budget // column_bytes, 1)
         self.columns = even_share(geometry.features, most)
 
     def _first_binning(self, geometry: Geometry, levels: int) -> Binning:
         """Enough bins that the wanted ones hold a small share of the rows."""
-        intervals = min(max(power_of_two(levels) // 4, 8), 256)
-        needed = power_of_two(min(tuning.BINS_PER_LEVEL * levels, self.rows // 2))
-        bins = min(max(needed, tuning.FEWEST_BINS), tuning.MOST_BINS)
-        binning = Binning(intervals, bins // intervals)
+        few = levels <= tuning.FEW_LEVELS
+        intervals = tuning.FEW_INTERVALS if few else tuning.MANY_INTERVALS
+        needed = min(tuning.BINS_PER_LEVEL * levels, self.rows // 2, tuning.MOST_BINS)
+        binning = Binning(intervals, power_of_two(max(needed, tuning.FEWEST_BINS) / intervals))
         limit = card(self.device).shared_bytes
         while binning.shared_bytes(self.key) > limit:
             binning = Binning(intervals, binning.parts // 2)
@@ -120,11 +121,12 @@ class Selection:
     def run(self, block: Array, centers: Array | None, out: Array) -> bool:
         """Fill `out`, unless the block holds infinity. Returns whether it did."""
         features, binning, fullest = block.shape[1], self.binning, tuning.FULLEST_BIN
-        intervals = max(binning.intervals, _LATER_ROUNDS.intervals)
         work = Work(
             block,
             centers,
-            splitters=cupy.empty((features, intervals + 1), self.key),
+            splitters=cupy.empty(
+                (features, max(binning.intervals, self.later.intervals) + 1), self.key
+            ),
             answers=cupy.empty((features, self.targets), self.key),
             counts=cupy.empty(features, np.int64),
             status=cupy.zeros(3, np.uint64),
@@ -145,7 +147,7 @@ class Selection:
             if saw_infinity or not still_open:
                 return not saw_infinity
             # Open bins narrow every round, and ever fuller ones are gathered, so this ends.
-            binning, fullest = _LATER_ROUNDS, min(4 * fullest, 1 << 31)
+            binning, fullest = self.later, min(4 * fullest, 1 << 31)
             self._kernel("narrow_bins", self.real).spread(
                 features, 32, targets, work.answers, features, self.targets, gathered,
                 self.room, binning.intervals, work.splitters,
@@ -171,22 +173,23 @@ class Selection:
         cursors = cupy.empty(totals.shape, np.uint32)
         self._read(work, binning, "count_bins", totals, work.status)
         self._kernel("plan_bins", self.key)(
-            features, max(binning.bins // 16, 32),
+            features, math.gcd(binning.bins, tuning.PLAN_THREADS),
             totals, binning.bins, binning.parts, self.levels, work.answers, fullest,
-            self.capacity, self.room, cursors, gathered, targets, work.counts,
+            self.capacity, self.room, int(not binning.keyed), cursors, gathered, targets, work.counts,
         )  # fmt: skip
         self._read(work, binning, "gather_bins", cursors, gathered, self.room)
 
     def _read(self, work: Work, binning: Binning, name: str, *outputs: Any) -> None:
         geometry = Geometry.of_block(work.block)
-        read = self._kernel(name, self.source, self.real, binning.keyed, tile_batch(self.real))
+        read = self._kernel(
+            name, self.source, self.real, binning.keyed, binning.intervals, tile_batch(self.real)
+        )
         column_bytes = binning.shared_bytes(self.key)
         tile = widest_tile(geometry, column_bytes, read.card.shared_bytes)
         launch = tiled_launch(geometry, read, tile, binning.bins, tile * column_bytes)
         read(
             launch.blocks, launch.threads,
-            work.block, launch.layout, work.centers, work.splitters, binning.intervals,
-            binning.parts, *outputs,
+            work.block, launch.layout, work.centers, work.splitters, binning.parts, *outputs,
             shared=launch.shared,
         )  # fmt: skip
 

@@ -8,7 +8,7 @@ from gpuscale.maps import FLOAT32, FLOAT64, fits_float32, split
 from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums, two_sum
 from gpuscale.typing import Array, Floats
 
-EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=8)
+EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)
 MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16)
 
 _SMALLEST_SAFE_VARIANCE = 1e-280

@@ -16,7 +16,9 @@ def formula(map: Map, source: np.dtype[Any], result: np.dtype[Any], offset: str 
         return template("Ranks", real, map.inverse, map.normal, offset)
     if isinstance(map, Power):
         return template("Power", real, map.inverse, map.sides, edge_bits(source))
-    return template(type(map).__name__, real, map.inverse)
+    if isinstance(map, Affine):
+        return template("Affine", real, map.inverse, map.clip is not None and not map.inverse)
+    return template("Log", real, map.inverse)
 
 
 def on_device(

@@ -11,7 +11,7 @@ FLAT_ROW = 1 << 18
 # Reductions.
 REDUCE_BYTES = 64
 """Bytes that a thread loads before it uses any."""
-PARTIAL_BYTES = 32 << 20
+PARTIAL_BYTES = 20 << 20
 FOLD_WIDTH = 16
 
 # Maps.
@@ -31,9 +31,14 @@ SORTED_ROWS = 1024
 SMALLEST_SAMPLE = 1024
 LARGEST_SAMPLE = 4096
 SAMPLE_PER_INTERVAL = 16
+FEW_LEVELS = 16
+FEW_INTERVALS = 8
+MANY_INTERVALS = 224
+"""Not a power of two, whose binary search would keep to one bank of shared memory."""
 FEWEST_BINS = 512
-MOST_BINS = 8192
-BINS_PER_LEVEL = 8
+MOST_BINS = 7168
+BINS_PER_LEVEL = 7
+PLAN_THREADS = 256
 ROWS_PER_BIN = 1 << 16
 """Taller columns get more bins, while they fit."""
 FULLEST_BIN = 1 << 20
