@@ -77,19 +77,23 @@ class JaxArray(Foreign):
 
 def _view(X: Any) -> Array | None:
     if hasattr(X, "__dlpack_device__") and hasattr(X, "__dlpack__"):
-        # An Arrow array with nulls raises here, and is left to NumPy's conversion.
+        # DLPack has no nulls, so Arrow's arrays are left to the readers that know them.
         if hasattr(X, "__arrow_c_array__"):
             return None
         return (require_cupy() if X.__dlpack_device__()[0] in DLPACK_CUDA else np).from_dlpack(X)
     return require_cupy().asarray(X) if hasattr(X, "__cuda_array_interface__") else None
 
 
+def _is_instance(X: Any, library: str, name: str) -> bool:
+    return isinstance(X, getattr(sys.modules.get(library), name, ()))
+
+
 def read_tensor(X: Any, reading: Reading) -> Data | None:
-    if isinstance(X, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if _is_instance(X, "torch", "Tensor"):
         from gpuscale.inputs.torch_tensors import TorchTensor
 
         return TorchTensor(X, reading)
-    if isinstance(X, getattr(sys.modules.get("jax"), "Array", ())):
+    if _is_instance(X, "jax", "Array"):
         return JaxArray(X, reading)
     view = _view(X)
     return None if view is None else Foreign(X, reading, numeric(view))

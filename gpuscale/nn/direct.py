@@ -79,23 +79,30 @@ def _unit_norm(norm: str, axis: int, x: Tensor) -> Tensor | None:
     return x / size if _within(size, 1e-15, 1e18) else None
 
 
-def _log(map: Log, precision: np.dtype[Any], row: Row) -> Direct:
-    offset, low, anchor, anchor_low, _ = map.table(precision)
-    from_one = not (anchor.any() or anchor_low.any())
-    shifts, gain = [] if from_one else _nonzero_rows(row, offset, low), map.gain
+def _log(map: Log, precision: np.dtype[Any], row: Row) -> Direct | None:
+    """log(x + offset) or log1p(x - anchor): whichever shift is the smaller cancels less."""
+    offset, offset_low, anchor, anchor_low, _ = map.table(precision)
+    nearer = np.abs(anchor) <= np.abs(offset)
+    from_anchor, gain = nearer.all(), map.gain
+    if nearer.any() != from_anchor:
+        return None
+    log, exp = (torch.log1p, torch.expm1) if from_anchor else (torch.log, torch.exp)
+    shifts = _nonzero_rows(row, *((-anchor, -anchor_low) if from_anchor else (offset, offset_low)))
+    # Towards the edge of the domain, log1p magnifies the rounding of a shift.
+    lowest = -2 if from_anchor and shifts else -torch.inf
 
-    def forward(x: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Tensor | None:
         for shift in shifts:
             x = x + shift
-        z = x.log1p() if from_one else x.log_() if shifts else x.log()
-        if not z.min().item() > -torch.inf:  # The edge of the domain is outside it.
-            z.nan_to_num_(nan=torch.nan, posinf=torch.inf, neginf=torch.nan)
+        z = log(x, out=x) if shifts else log(x)
+        if not z.min().item() > lowest:
+            return None
         return z if gain == 1 else z.mul_(gain)
 
     def inverse(z: Tensor) -> Tensor | None:
         if gain != 1 and not _within(z := z / gain, -torch.inf, LARGEST_EXPONENT):
             return None
-        x = z.expm1() if from_one else z.exp()
+        x = exp(z)
         for shift in reversed(shifts):
             x -= shift
         return x

@@ -102,7 +102,8 @@ class ScalerLayer(torch.nn.Module):
             raise reshape_error("1D")
         if x.ndim > 1 and width and x.shape[axis] != width:
             raise ValueError(
-                f"X has {x.shape[axis]} features, but {name} is expecting {width} features as input."
+                f"X has {x.shape[axis]} features, but {name} is expecting {width} features "
+                "as input."
             )
         if width and x.device != statistics.n_features.device:
             raise RuntimeError(

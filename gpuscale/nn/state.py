@@ -57,6 +57,12 @@ def decode(tensors: Mapping[str, Tensor], inverse: bool) -> Map:
     return kind(**values, inverse=inverse)
 
 
+def widths(tensors: Mapping[str, Tensor]) -> set[int]:
+    """The feature counts that the values imply: one, unless they have been tampered with."""
+    arrays = (tensor for name, tensor in tensors.items() if tensor.ndim and name not in _CODECS)
+    return {round(tensors["n_features"].item()), *(array.shape[-1] for array in arrays)}
+
+
 def same(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
     return tensors.keys() == others.keys() and all(
         np.array_equal(tensor.numpy(), others[name].numpy(), equal_nan=True)

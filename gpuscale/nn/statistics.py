@@ -118,18 +118,17 @@ class Statistics(torch.nn.Module):
         unexpected_keys += [prefix + name for name in given if name not in names]
         if missing or kind is None:
             return
-        width = given["n_features"]
-        if any(given[name].dtype != torch.float64 for name in names):
+        tensors = {name: given[name] for name in names}
+        if any(tensor.dtype != torch.float64 for tensor in tensors.values()):
             error_msgs.append(f"{prefix}* were cast from float64, which ruins statistics.")
-        elif self.width not in (0, round(width.item())):
+        elif len(widths := state.widths(tensors) | ({self.width} - {0})) > 1:
             error_msgs.append(
-                f"size mismatch for {prefix}*: the checkpoint has {width.item():.0f} features, "
-                f"and the layer has {self.width}."
+                f"size mismatch for {prefix}*: the feature counts {sorted(widths)} disagree."
             )
         else:
             if local_metadata.get("assign_to_params_buffers"):
-                self._store("n_features", width)
-            self._read({name: given[name] for name in names})
+                self._store("n_features", tensors["n_features"])
+            self._read(tensors)
             self._fill_buffers()
 
     def __getstate__(self) -> dict[str, Any]:

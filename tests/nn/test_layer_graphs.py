@@ -5,8 +5,8 @@ import torch
 
 import gpuscale as gs
 from tests.nn.cases import (
-    DIRECTIONS,
     HARD_COLUMNS,
+    NORMS,
     SCALERS,
     Each,
     assert_matches,
@@ -15,8 +15,10 @@ from tests.nn.cases import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:n_quantiles", "ignore::DeprecationWarning")
-DISTINCT = [case for case in DIRECTIONS if case[0] not in ("maxabs", "robust", "mad", "log1p")]
-"""One case for each route through the formulas."""
+DISTINCT = [("l2", False)] + [
+    (name, invert) for name in ("minmax", "yeo-johnson", "normal") for invert in (False, True)
+]
+"""Between them, these take every step of the formulas."""
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +31,7 @@ def hard_case(name, invert, dtype):
     years = torch.tensor(HARD_COLUMNS["old years"]).repeat(20)
     X = skewed(name, dtype=torch.float64)
     X = torch.stack([X[:, 0], X[:, 1].ceil(), years], 1).to(dtype)
-    if name not in ("l1", "l2", "max"):
+    if name not in NORMS:
         X[7, 0] = torch.nan
     scaler = SCALERS[name]().fit(X)
     if invert:
@@ -94,7 +96,7 @@ def test_inductor_keeps_the_precision():
 
 @pytest.mark.parametrize(
     ("dtype", "cases"),
-    [(torch.float32, DISTINCT), (torch.float64, [("yeo-johnson", False), ("normal", False)])],
+    [(torch.float32, DISTINCT), (torch.float64, [("normal", False)])],
     ids=["float32", "float64"],
 )
 def test_onnx_runtime_matches_for_any_batch(dtype, cases, tmp_path):

@@ -87,7 +87,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused():
     refusals = [
         (gs.RobustScaler().fit(x).to_torch().state_dict(), "Unexpected key"),
         (gs.StandardScaler().to_torch().state_dict(), "Missing key"),
-        (gs.StandardScaler().fit(x[:, :2]).to_torch().state_dict(), "has 2 features"),
+        (gs.StandardScaler().fit(x[:, :2]).to_torch().state_dict(), r"counts \[2, 3\]"),
+        ({**own, "StandardScaler.scale": torch.ones(4).double()}, r"counts \[3, 4\]"),
         ({key: value.half() for key, value in own.items()}, "cast from float64"),
     ]
     for state, reason in refusals:

@@ -120,10 +120,21 @@ def test_min_max_reaches_its_ends_exactly():
         assert z.amax(0).eq(1).all()
 
 
-def test_log_keeps_small_values():
-    x = torch.tensor([3e-9, 6e-20, 1e-30])
-    for z in both_ways(gs.LogTransformer().fit(x).to_torch(), x):
-        torch.testing.assert_close(z, x, rtol=2e-6, atol=0)
+@pytest.mark.parametrize("offset", [1, "auto"])
+def test_log_keeps_small_values(offset):
+    X = torch.tensor([[3e-9, -0.5], [6e-20, 4], [1e-30, 9]])
+    scaler = gs.LogTransformer(offset=offset).fit(X)
+    for Z in both_ways(scaler.to_torch(), X):
+        torch.testing.assert_close(Z[:, 0], X[:, 0], rtol=2e-6, atol=0)
+        torch.testing.assert_close(scaler.to_torch(invert=True)(Z), X, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("offset", [0, 0.1, 7.3])
+def test_log_near_the_edge_of_its_domain(offset):
+    x = (torch.logspace(-5, 3, 30, dtype=torch.float64) - offset).float()
+    scaler = gs.LogTransformer(offset=offset).fit(x)
+    for some in (x, x[20:]):
+        assert_matches(scaler.to_torch()(some), scaler.transform(some), "log1p")
 
 
 @pytest.mark.parametrize("norm", NORMS)

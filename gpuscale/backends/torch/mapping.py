@@ -68,11 +68,13 @@ def apply(map: Map, table: Tensor, x: Tensor, axis: int) -> Tensor:
 
 def _affine(map: Affine, x: Tensor, rows: Sequence[Tensor]) -> Tensor:
     """The output's range comes from the table too, where it is rounded so as not to overshoot."""
-    span, bias, lowest, highest = rows[4:]
+    shrink, center, center_low, scale, span, bias, lowest, highest = rows
+    # Only statistics near the end of float64's range are shrunk.
+    table = [shrink if x.dtype == torch.float64 else None, center, center_low, scale]
     stretched = (map.span, map.bias) != (1, 0)
     if map.inverse:
-        return formulas.affine_inverse(OPS, (x - bias) / span if stretched else x, rows[:4])
-    z = formulas.affine(OPS, x, rows[:4])
+        return formulas.affine_inverse(OPS, (x - bias) / span if stretched else x, table)
+    z = formulas.affine(OPS, x, table)
     z = z * span + bias if stretched else z
     return z if map.clip is None else z.clamp(lowest, highest)
 

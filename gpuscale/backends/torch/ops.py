@@ -35,9 +35,9 @@ def is_traced() -> bool:
 
 
 def exactly(numbers: Sequence[float], like: Tensor) -> Sequence[Any]:
-    """Constants for a formula. The ONNX exporter would round Python's floats to float32."""
+    """Constants that survive ONNX export, which rounds scalars to float32 and drops tiny ones."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return like.new_tensor(numbers).unbind()
+        return like.new_tensor([[number] for number in numbers]).unbind()
     return numbers
 
 
@@ -52,8 +52,7 @@ class TorchOps(formulas.Ops):
         return torch.tanh(t * 0.5) * (torch.exp(t) + 1)
 
     def clip(self, x: Tensor, lowest: float, highest: float, out: Tensor | None = None) -> Tensor:
-        # The ONNX exporter fails on an integer bound beside a float one.
-        return torch.clip(x, float(lowest), float(highest), out=out)
+        return torch.clip(x, *exactly((lowest, highest), x), out=out)
 
     def normal_tail(self, a: Tensor) -> Tensor:
         """P(Z > a) for float64 a from 0 to NORMAL_LIMIT, accurate relative to itself."""
