@@ -1,6 +1,7 @@
 """Finds the reader for a user's object."""
 
 import sys
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,9 @@ def as_array(values: Any) -> Array:
     data = read(values, Reading("gpuscale"))
     if not isinstance(data, Dense):
         raise TypeError(f"Expected values in memory, got {type(values).__name__}.")
+    if not isinstance(data.array, np.ndarray):
+        with data.scope():  # The array leaves its owner's stream here.
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
     return data.array
 
 

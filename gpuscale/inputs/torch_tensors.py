@@ -18,18 +18,19 @@ from gpuscale.typing import Array
 
 
 @contextmanager
-def _on_torch_stream(tensor: torch.Tensor) -> Iterator[Any]:
-    cupy, gpu = require_cupy(), tensor.get_device()
-    with cupy.cuda.Device(gpu), current_stream(gpu):
-        yield cupy
+def _on_torch_stream(tensor: torch.Tensor) -> Iterator[None]:
+    gpu = tensor.get_device()
+    with require_cupy().cuda.Device(gpu), current_stream(gpu):
+        yield
 
 
 def _view(tensor: torch.Tensor) -> Array:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{tensor.layout} tensors cannot be scaled: call to_dense() first.")
     if not tensor.is_cuda:
         return host_view(tensor)
-    # With both libraries on one stream, DLPack has nothing to wait for.
-    with _on_torch_stream(tensor) as cupy:
-        return cupy.from_dlpack(tensor)
+    # A bare capsule skips DLPack's exchange of events: the work goes on torch's own stream.
+    return require_cupy().from_dlpack(torch.to_dlpack(tensor))
 
 
 class TorchTensor(Dense):
