@@ -152,7 +152,7 @@ class Levels:
 
 
 def interpolate(lower: Floats, upper: Floats, fraction: Floats) -> Floats:
-    """A quantile from its two neighbouring values; kernels/select.cu gives the same bits."""
+    """A quantile from its two neighbouring values; kernels/select/pick.cu gives the same bits."""
     with np.errstate(over="ignore", invalid="ignore"):
         gap = upper - lower
         near = np.where(fraction < 0.5, lower + gap * fraction, upper - gap * (1 - fraction))

@@ -3,9 +3,10 @@
 #include "logs.cuh"
 #include "tables.cuh"
 
-constexpr double NORMAL_LIMIT = 5.199337582605575;
+constexpr double NORMAL_TAIL = 1e-7, NORMAL_LIMIT = 5.199337582605575;
 
-// Offset is int in shared memory, and i64 in a global table, which may be larger.
+// The table has at least two rows. Offset is int in shared memory, and i64 in a global
+// table, which may be larger.
 template <class Value, bool INVERSE, bool NORMAL, class Offset> struct Ranks {
   using Real = Value;
   TableColumn<Offset> knots;
@@ -14,48 +15,56 @@ template <class Value, bool INVERSE, bool NORMAL, class Offset> struct Ranks {
   template <class In, int U> __device__ void map(Real (&values)[U], int& flags) const {
 #pragma unroll
     for (Real x : values) flags |= is_infinite(x) ? BAD_INPUT : 0;
-    Offset found[U];
-    if (!INVERSE) knots.find_last(count, 1, values, found, [](Real knot, Real x) { return exact::at_most(knot, x); });
-    const Real lowest = knot(knots.first), highest = knot(knots.row(count - 1));
+    if constexpr (INVERSE) {
 #pragma unroll
-    for (int u = 0; u < U; u++) {
-      const Real x = values[u];
-      if (x != x || lowest != lowest) values[u] = not_a_number<Real>();
-      else if (INVERSE) values[u] = value_at<In>(x);
-      else if (exact::at_most(x, lowest)) values[u] = NORMAL ? -NORMAL_LIMIT : 0;
-      else if (exact::at_most(highest, x)) values[u] = NORMAL ? NORMAL_LIMIT : 1;
-      else values[u] = score_of(x, found[u]);
+      for (Real& z : values) z = z == z ? value_at<In>(z) : z;
+    } else {
+      score(values);
     }
   }
 
  private:
-  // x is strictly inside the table, at or above the knot at `offset` and below the next.
-  __device__ Real score_of(Real x, Offset offset) const {
-    const Real lower = knot(offset), upper = knot(offset + knots.row_bytes), gap = upper - lower;
+  template <int U> __device__ void score(Real (&values)[U]) const {
+    // The last knot at or below each value, and the last below it: they differ only on a tie.
+    Offset last[U], before[U];
+    knots.find_last(count - 1, 1, values, last, [](Real knot, Real x) { return exact::at_most(knot, x); });
+    bool tied = false;
+#pragma unroll
+    for (int u = 0; u < U; u++) {
+      before[u] = last[u] - knots.row_bytes;
+      tied |= last[u] > knots.first && exact::at_most(values[u], knot(before[u]));
+    }
+    if (tied) knots.find_last(count - 1, 1, values, before, [](Real knot, Real x) { return !exact::at_most(x, knot); });
+
+    const Real lowest = knot(knots.first), highest = knot(knots.row(count - 1));
+#pragma unroll
+    for (int u = 0; u < U; u++) {
+      const Real x = values[u], inside = score_of(x, last[u], tied ? knots.span(last[u] - before[u]) : 0);
+      values[u] = exact::at_most(x, lowest) ? Real(NORMAL ? -NORMAL_LIMIT : 0)
+                  : exact::at_most(highest, x) ? Real(NORMAL ? NORMAL_LIMIT : 1) : inside;
+    }
+  }
+
+  // For x from the knot at `offset` up to the next, and equal to `ties` knots if that is above 1.
+  __device__ Real score_of(Real x, Offset offset, int ties) const {
+    Real lower = knot(offset), upper = knot(offset + knots.row_bytes);
+    // A power of two brings a gap that overflows, or is near the subnormals, into range.
+    const Real gap = upper - lower;
+    const Real factor = gap > Real(is_float<Real> ? 1e37 : 1e307) ? 0x1p-8f : gap < Real(is_float<Real> ? 1e-30 : 1e-300) ? 0x1p90f : 1;
+    x = exact::product(x, factor), lower = exact::product(lower, factor), upper = exact::product(upper, factor);
+    const Real per_gap = quick_reciprocal(upper - lower), middle = ties > 1 ? Real(ties - 1) / 2 : 0;
+
     const int index = knots.index(offset);
-    Real from_lower = quick_divide(x - lower, gap), to_upper = quick_divide(upper - x, gap);
-    if (!(gap > Real(is_float<Real> ? 1e-30 : 0) && gap < Real(is_float<Real> ? 1e37 : 1e308))) {
-      const double factor = gap > 1 ? 0.5 : 1, at = convert<double>(x) * factor;
-      const double low = convert<double>(lower) * factor, high = convert<double>(upper) * factor;
-      from_lower = (at - low) / (high - low);
-      to_upper = (high - at) / (high - low);
-    }
-    if (exact::at_most(x, lower) && exact::at_most(x, knot(offset - knots.row_bytes))) {
-      const Real tied[1] = {x};
-      Offset before[1];
-      knots.find_last(index, 1, tied, before, [](Real knot, Real x) { return !exact::at_most(x, knot); });
-      from_lower = Real(knots.index(before[0]) + 1 - index) / 2;
-      to_upper = 1 - from_lower;
-    }
-    const Real below = index + from_lower, above = (count - 2 - index) + to_upper;
+    const Real below = fma(x - lower, per_gap, index - middle);
     const Divisor<Real> steps(count - 1);
     if (!NORMAL) return steps.divide(below);
     // From the nearer end: a rank near 1 has too few digits left for its score.
-    const Real tail = steps.divide(fmin(below, above));
+    const Real above = (x == lower ? 1 : (upper - x) * per_gap) + (count - 2 - index + middle);
+    const Real tail = steps.divide(below < above ? below : above);
+    if (!(tail > Real(NORMAL_TAIL))) return tail != tail ? tail : Real(below < above ? -NORMAL_LIMIT : NORMAL_LIMIT);
     Real score;
-    if constexpr (is_float<Real>) score = normcdfinvf(fmaxf(tail, 1e-8f));
+    if constexpr (is_float<Real>) score = normcdfinvf(tail);
     else score = normcdfinv(tail);
-    score = fmax(score, Real(-NORMAL_LIMIT));
     return below <= above ? score : -score;
   }
 

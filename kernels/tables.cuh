@@ -11,11 +11,12 @@ template <class Offset> struct TableColumn {
   __device__ Offset row(int index) const { return first + index * row_bytes; }
   template <class Entry> __device__ Entry& at(Offset offset) const { return *reinterpret_cast<Entry*>(memory + offset); }
 
-  // The row at an offset. Offsets in shared memory suit float32, which divides sooner than integers.
-  __device__ int index(Offset offset) const {
-    if constexpr (sizeof(Offset) == 4) return quick_divide(offset - first + 0.5f, float(row_bytes));
-    else return (offset - first) / row_bytes;
+  // The rows in so many bytes. Shared memory's sizes suit float32, which divides sooner than integers.
+  __device__ int span(Offset bytes) const {
+    if constexpr (sizeof(Offset) == 4) return quick_divide(bytes + 0.5f, float(row_bytes));
+    else return bytes / row_bytes;
   }
+  __device__ int index(Offset offset) const { return span(offset - first); }
 
   // For U values at once, the offset of the last of `count` ascending entries, `spacing` rows apart,
   // that precedes(entry, value); the first if none does. The searches interleave to hide latency.

@@ -15,7 +15,7 @@ HOT = re.compile(r"summarise|map_columns|rank_columns|unit_rows|(count|gather)_b
 
 
 def test_every_kernel_is_launched():
-    written = "".join(path.read_text() for path in (scripts.ROOT / "kernels").glob("*.cu*"))
+    written = "".join(path.read_text() for path in (scripts.ROOT / "kernels").rglob("*.cu*"))
     kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", written)
     launched = {name.partition("<")[0] for names in nvrtc.programs().values() for name in names}
     assert launched == set(kernels)

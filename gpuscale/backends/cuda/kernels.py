@@ -52,6 +52,7 @@ def source(*files: str) -> str:
     return "".join(map(expand, files))
 
 
+@cache
 def template(name: str, *arguments: object) -> str:
     """The C++ name of a template's instance, from dtypes, booleans, integers and names."""
 
@@ -65,8 +66,12 @@ def template(name: str, *arguments: object) -> str:
 
 def struct(*fields: int | float) -> np.ndarray:
     """A struct of eight-byte fields, which CuPy passes by value."""
-    kinds = [("", "f8" if isinstance(field, float) else "i8") for field in fields]
-    return np.array([fields], kinds)
+    return np.array([fields], _struct_dtype(*map(type, fields)))
+
+
+@cache
+def _struct_dtype(*types: type) -> np.dtype[np.void]:
+    return np.dtype([("", "f8" if issubclass(kind, float) else "i8") for kind in types])
 
 
 class Card(NamedTuple):

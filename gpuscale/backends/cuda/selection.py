@@ -1,4 +1,4 @@
-"""Exact quantiles on the current device: sizes the work of kernels/select.cu and runs it."""
+"""Exact quantiles on the current device: sizes the work of kernels/select/ and runs it."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,6 +22,16 @@ from gpuscale.summaries import Levels
 from gpuscale.typing import Array, Floats
 
 _TARGET_WORDS = 4
+_FILES = {
+    "sort_sample": "sample",
+    "count_bins": "read",
+    "gather_bins": "read",
+    "plan_bins": "plan",
+    "narrow_bins": "plan",
+    "pick_ranks": "pick",
+    "pick_long_ranks": "pick",
+    "blend_ranks": "pick",
+}
 
 
 class Binning(NamedTuple):
@@ -34,7 +44,7 @@ class Binning(NamedTuple):
         return self.intervals * self.parts
 
     def shared_bytes(self, key: np.dtype[Any]) -> int:
-        """What one column takes; see `Bins` in kernels/bins.cuh."""
+        """What one column takes; see `Bins` in kernels/select/bins.cuh."""
         return self.intervals * (self.parts + 3) * key.itemsize
 
 
@@ -116,7 +126,7 @@ class Selection:
         return binning
 
     def _kernel(self, name: str, *arguments: object) -> Kernel:
-        return kernel(self.device, "select.cu", name, *arguments)
+        return kernel(self.device, f"select/{_FILES[name]}.cu", name, *arguments)
 
     def run(self, block: Array, centers: Array | None, out: Array) -> bool:
         """Fill `out`, unless the block holds infinity. Returns whether it did."""

@@ -44,7 +44,8 @@ def _host_table(map: Map, *dtypes: np.dtype[Any]) -> np.ndarray:
     table = map.table(*dtypes)
     if isinstance(map, Affine):
         return np.concatenate([table.ravel(), map.output_range(*dtypes)])
-    return table
+    # The kernels take a quantile and the next, even if there is only one.
+    return table.repeat(2, axis=0) if len(table) == 1 else table
 
 
 def hand_over(old: Map, new: Map) -> None:

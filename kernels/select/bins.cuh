@@ -1,41 +1,7 @@
-// What the selection kernels share: keys that order values, and bins that group them.
+// Groups values into bins. select/keys.cuh has the whole scheme.
 #pragma once
+#include "select/keys.cuh"
 #include "tables.cuh"
-
-// Keys order as their values do, with one key for both zeros. They come from the raw bits, so
-// subnormals keep theirs. No value has any of the few lowest and highest keys.
-template <class Real> constexpr Bits<Real> ZERO_KEY = Bits<Real>(1) << (8 * sizeof(Real) - 1);
-template <class Key> constexpr Key NO_KEY = ~Key(0);
-
-template <class Real> __device__ inline Bits<Real> key_of(Real x) {
-  const Bits<Real> bits = bits_of(x);
-  return bits & ZERO_KEY<Real> ? -bits : bits | ZERO_KEY<Real>;
-}
-template <class Real> __device__ inline Real value_of(Bits<Real> key) {
-  return from_bits(key & ZERO_KEY<Real> ? key ^ ZERO_KEY<Real> : -key);
-}
-
-// What is ranked: x itself, or in float64 its distance from a centre.
-template <class Real> struct Ranked {
-  bool centred;
-  Real center;
-  __device__ Ranked(const double* centers, i64 column, bool active) : centred(!is_float<Real> && centers), center(centred && active ? centers[column] : 0) {}
-  __device__ Real operator()(Real x) const { return centred ? fabs(x - center) : x; }
-};
-
-// Quantile levels, as in gpuscale/summaries.py. Each has two targets: the values on either side.
-struct Levels {
-  const double* numerators;
-  double denominator;
-  i64 count;
-
-  __device__ double remainder(i64 level, i64 rows) const { return fmod(numerators[level] * (rows - 1), denominator); }
-  __device__ i64 rank(i64 target, i64 rows) const {
-    const double beyond = remainder(target / 2, rows);
-    const i64 lower = rint((numerators[target / 2] * (rows - 1) - beyond) / denominator);
-    return lower + (target % 2 && beyond != 0 && lower + 1 < rows);
-  }
-};
 
 // A column is cut at ascending splitters. Each interval has `parts` bins: the first for values
 // equal to its splitter, which catches heavy ties, and the rest evenly spaced.

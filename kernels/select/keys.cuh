@@ -1,0 +1,58 @@
+// Exact quantiles without a sort, in two reads of the block.
+//
+//   sort_sample  sorts a few rows of each column for splitters (or all of a short one: done)
+//   count_bins   first read: counts each column into bins
+//   plan_bins    finds the bin of each wanted rank, and gives that bin room for its values
+//   gather_bins  second read: copies those bins' values; of a bin too full, only its extremes
+//   pick_ranks   selects within each gathered bin; a full bin of one repeated value is settled too
+//   narrow_bins  rarely: makes what is still open the next round's splitters
+//   blend_ranks  interpolates between each level's two targets
+//
+// Every work array has one row per column. gpuscale/backends/cuda/selection.py runs the rounds.
+#pragma once
+#include "numbers.cuh"
+
+// Keys order as their values do, with one key for both zeros. They come from the raw bits, so
+// subnormals keep theirs. No value has any of the few lowest and highest keys.
+template <class Real> constexpr Bits<Real> ZERO_KEY = Bits<Real>(1) << (8 * sizeof(Real) - 1);
+template <class Key> constexpr Key NO_KEY = ~Key(0);
+
+template <class Real> __device__ inline Bits<Real> key_of(Real x) {
+  const Bits<Real> bits = bits_of(x);
+  return bits & ZERO_KEY<Real> ? -bits : bits | ZERO_KEY<Real>;
+}
+template <class Real> __device__ inline Real value_of(Bits<Real> key) {
+  return from_bits(key & ZERO_KEY<Real> ? key ^ ZERO_KEY<Real> : -key);
+}
+
+// What is ranked: x itself, or in float64 its distance from a centre.
+template <class Real> struct Ranked {
+  bool centred;
+  Real center;
+  __device__ Ranked(const double* centers, i64 column, bool active) : centred(!is_float<Real> && centers), center(centred && active ? centers[column] : 0) {}
+  __device__ Real operator()(Real x) const { return centred ? fabs(x - center) : x; }
+};
+
+// Quantile levels, as in gpuscale/summaries.py. Each has two targets: the values on either side.
+struct Levels {
+  const double* numerators;
+  double denominator;
+  i64 count;
+
+  __device__ double remainder(i64 level, i64 rows) const { return fmod(numerators[level] * (rows - 1), denominator); }
+  __device__ i64 rank(i64 target, i64 rows) const {
+    const double beyond = remainder(target / 2, rows);
+    const i64 lower = rint((numerators[target / 2] * (rows - 1) - beyond) / denominator);
+    return lower + (target % 2 && beyond != 0 && lower + 1 < rows);
+  }
+};
+
+enum Status { SAW_INFINITY, STILL_OPEN, LONG_TARGETS };
+
+// A bin's cursor is UNWANTED, or where its next value goes in the column's row of `gathered`, or
+// WATCHED | where its extremes are.
+constexpr u32 UNWANTED = ~0u, WANTED = 0, WATCHED = 1u << 31;
+
+// A target is the value of some rank among `size` gathered keys from `start`; size 0 means none.
+// Of a watched bin only the first and last rank matter, so its size and rank are cut to 32 bits.
+struct alignas(16) Target { u32 column, start, size, rank; };
