@@ -101,17 +101,19 @@ def test_infinity_names_its_column(method, center, bad):
 
 
 @pytest.mark.parametrize(
-    ("rows", "levels", "sieved"),
+    ("shape", "levels", "sieved"),
     [
-        (selection.SIEVE_ROWS - 1, QUARTILES, False),
-        (selection.SIEVE_ROWS, QUARTILES, True),
-        (selection.SIEVE_ROWS, MANY, False),
+        ((selection.SIEVE_ROWS - 1, 32), MEDIAN, False),
+        ((selection.SIEVE_ROWS, 32), MEDIAN, True),
+        ((selection.SIEVE_VALUES - 1, 1), QUARTILES, False),
+        ((selection.SIEVE_VALUES, 1), QUARTILES, True),
+        ((selection.SIEVE_VALUES, 1), MANY, False),
     ],
 )
-def test_long_columns_with_few_levels_are_not_sorted(rows, levels, sieved, monkeypatch):
+def test_long_columns_with_few_levels_are_not_sorted(shape, levels, sieved, monkeypatch):
     monkeypatch.setattr(selection, "sieve_quantiles", lambda *args: True)
     monkeypatch.setattr(selection, "sort_quantiles", lambda *args: False)
-    assert CPU.quantiles(sample((rows, 1))[..., None], levels) is sieved
+    assert CPU.quantiles(sample(shape)[..., None], levels) is sieved
 
 
 @pytest.mark.parametrize("kind", ["smooth", "tied"])

@@ -8,8 +8,8 @@ from gpuscale.backends.cpu.tiles import arrange
 from gpuscale.summaries import Levels
 from gpuscale.typing import Floats
 
-SIEVE_ROWS = 1 << 16
-"""Shorter columns are sorted."""
+SIEVE_ROWS, SIEVE_VALUES = 1 << 14, 1 << 18
+"""Shorter columns and smaller blocks are sorted."""
 SIEVE_SHARE = 0.3
 """So are columns of which the brackets would hold more than this."""
 SPARE_BYTES = 40 << 20
@@ -21,6 +21,8 @@ def quantiles(block: np.ndarray, levels: Levels, center: Floats | None) -> Float
     rows, budget = block.shape[0] * block.shape[2], SPARE_BYTES + block.nbytes // 5
     too_long = rows * ranked_dtype(block, center).itemsize > budget
     sieve = too_long or (
-        rows >= SIEVE_ROWS and bracket_levels(levels, rows, 1)[1].sum() <= SIEVE_SHARE
+        rows >= SIEVE_ROWS
+        and block.size >= SIEVE_VALUES
+        and bracket_levels(levels, rows, 1)[1].sum() <= SIEVE_SHARE
     )
     return (sieve_quantiles if sieve else sort_quantiles)(block, levels, center, budget)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
+from math import ceil
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpuscale.backends.cpu.threads import run
+from gpuscale.backends.cpu.threads import MOST_THREADS, run
 from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
 from gpuscale.typing import Counts
 
@@ -143,6 +144,12 @@ def _fold(rows: int, row_size: int) -> int:
     return next((fold for fold in range(most, most // 2, -1) if rows % fold == 0), most)
 
 
+def _strip_length(tiles: int) -> int:
+    """Tiles in a strip: enough to repay its set-up, in an even number of strips for the threads."""
+    tasks = min(max(2, tiles // 8 * 2), MOST_THREADS * ceil(tiles / (MOST_THREADS * STRIP_TILES)))
+    return max(2, ceil(tiles / tasks))
+
+
 @lru_cache(maxsize=64)
 def strips(shape: tuple[int, int, int], cut: Cut = SMALL) -> tuple[Strip, ...]:
     """Strips that cover an arranged block, the first rows of every feature first."""
@@ -158,11 +165,11 @@ def strips(shape: tuple[int, int, int], cut: Cut = SMALL) -> tuple[Strip, ...]:
         (slice(groups.start * fold, groups.stop * fold), along)
         for groups, along in row_spans(outer // fold, inner, cut.values // (fold * width))
     ]
-    # Short strips where there are few tiles, so that several threads still have work.
-    per_strip = min(STRIP_TILES, max(2, outer * features * inner // (8 * cut.values)))
+    columns = spans(features, width)
+    per_strip = _strip_length(len(rows) * len(columns))
     found = [
-        Strip(columns, tuple(rows[tiles]), fold, lane)
-        for tiles, columns in product(spans(len(rows), per_strip), spans(features, width))
+        Strip(some, tuple(rows[tiles]), fold, lane)
+        for tiles, some in product(spans(len(rows), per_strip), columns)
     ]
     if outer % fold:
         left_over = (slice(outer - outer % fold, outer), slice(0, inner))
