@@ -136,22 +136,22 @@ class PowerTransformer(Scaler):
         lambdas = self._given_lambdas(len(extrema.minimum))
         count = _SIDES[self.method]
         offset, low = fit_offsets(self.offset if count == 1 else 1.0, 0.0, extrema)
-        plain(np.ones_like(offset), count, offset, low).check(extrema)
+        if count == 1:
+            plain(np.ones_like(offset), count, offset, low).check(extrema)
         curve = None
         with np.errstate(all="ignore"):
             sides = Sides.of(extrema, count, offset, low)
+            farthest_log = sides.nearest_log + sides.reach
             if searches:
                 constant = is_constant(extrema.maximum - extrema.minimum, extrema.maximum)
                 search = Search(sides, extrema, constant, lambdas, self.standardize)
                 lambdas = search.run(source, sample)
-                curve = search.curve() if self.standardize else None
+                curve = search.curve(count) if self.standardize else None
         return {
             "lambdas_": lambdas,
             "offset_": offset.copy() if count == 1 else np.zeros_like(offset),
             "_offset_low": low,
-            "_largest_log": np.abs([sides.nearest_log, sides.nearest_log + sides.reach]).max(
-                (0, 1)
-            ),
+            "_largest_log": np.maximum(-sides.nearest_log, farthest_log).max(axis=0),
             "_curve": curve,
         }
 

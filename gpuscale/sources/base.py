@@ -38,7 +38,7 @@ def extrema_of(part: Part) -> Extrema:
 
 
 def affordable_rows(rows: int, features: int, total_rows: int = 0) -> int:
-    """At most `rows`: a sample may take 4 million values, and 0.5% of the rows if they are known."""
+    """At most `rows`: a copied sample may take 4 million values, and 0.5% of all rows."""
     return min(rows, max(64, (1 << 22) // features + total_rows // 200))
 
 
@@ -68,7 +68,7 @@ class Source(ABC):
 
     @abstractmethod
     def survey(self, rows: int) -> tuple[Extrema, "Source"]:
-        """One pass: the extrema, and about `affordable_rows` evenly drawn rows in memory.
+        """One pass: the extrema, and up to about `rows` evenly drawn rows in memory.
 
         The draw is repeatable. A source of no more rows than that may return itself.
         """

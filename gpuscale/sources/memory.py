@@ -1,6 +1,7 @@
 """Rows that one backend holds whole."""
 
 import math
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -10,6 +11,16 @@ from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source, affordable_rows
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Counts, Floats
+
+_THINNING = 7
+"""A view takes at most one row in so many. Odd steps miss the commonest periods."""
+_RUN = 32
+"""Adjacent values that a view takes from a contiguous column, to use whole cache lines."""
+
+
+@lru_cache(maxsize=4)
+def _fractions(count: int) -> Floats:
+    return np.random.default_rng(0).random(count)
 
 
 class MemorySource(Source):
@@ -45,13 +56,30 @@ class MemorySource(Source):
 
     def survey(self, rows: int) -> tuple[Extrema, Source]:
         extrema = self.extrema()
-        rows = affordable_rows(rows, len(extrema.minimum), extrema.rows)
-        if extrema.rows <= rows:
+        total = extrema.rows
+        copied = affordable_rows(rows, len(extrema.minimum), total)
+        if total <= copied:
             return extrema, self
+        step = max(total // rows | 1, _THINNING)
+        if copied < min(rows, total // step) and (view := self._thinned(step)):
+            return extrema, view
         # One row from each stretch: even on sorted rows, and blind to any period.
-        edges = np.arange(rows + 1) * extrema.rows // rows
-        chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+        edges = np.arange(copied + 1) * total // copied
+        chosen = edges[:-1] + (_fractions(copied) * np.diff(edges)).astype(np.int64)
         return extrema, self._taking(chosen)
+
+    def _thinned(self, step: int) -> Source | None:
+        """One row in `step` as a view, for data so wide that a copy could hold few rows."""
+        block = self.part.block
+        outer, features, inner = block.shape
+        if outer >= _RUN * step:
+            view = block[::step]
+        elif outer == 1 and inner >= _RUN * _RUN * step:
+            whole = block[0, :, : inner - inner % (_RUN * step)]
+            view = whole.reshape(features, -1, _RUN * step)[:, :, :_RUN].transpose(1, 0, 2)
+        else:
+            return None
+        return MemorySource(Part(self.part.backend, view))
 
     def _taking(self, rows: Counts) -> Source:
         backend = self.part.backend

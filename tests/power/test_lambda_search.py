@@ -185,6 +185,22 @@ def test_the_sample_of_wide_data_is_small(probes):
     assert min(rows for rows, _ in probes) * X[0].nbytes <= 20e6
 
 
+@pytest.mark.usefixtures("small_sample")
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_data_too_wide_to_copy_from_is_thinned(order, device, probes, monkeypatch):
+    monkeypatch.setattr("gpuscale.sources.memory.affordable_rows", lambda *_: 64)
+    monkeypatch.setattr("gpuscale.scalers.power.SAMPLE_ROWS", 10_000)
+    random = np.random.default_rng(11)
+    columns = [np.sort(tied(random.gamma(3, size=20), 30_011, random)) for _ in range(3)]
+    X = np.array(np.column_stack(columns), f32, order=order)
+    found = PowerTransformer("box-cox", device=device).fit(X).lambdas_
+    for x, lam in zip(X.T, found, strict=True):
+        assert Column(x, "box-cox").peaks_within(lam, 1e-5)
+    *sampled, last = (rows for rows, _ in probes)
+    assert last == len(X)
+    assert all(4000 < rows < 4400 for rows in sampled)
+
+
 @pytest.mark.hardware
 @pytest.mark.parametrize("shift", [0, 1, 8])
 def test_many_tied_float32_rows_on_a_gpu(shift, cupy):

@@ -30,34 +30,35 @@ def plain(
 
 
 def standardized(
-    sides: Sides, lambdas: Floats, anchor: Floats, gain: Floats, bias: Floats
+    sides: Sides, count: int, lambdas: Floats, positions: Floats, gain: Floats, bias: Floats
 ) -> Power:
-    """Completes z = gain * g + bias, which holds about `anchor` on the sides that have values."""
-    rate, anchor = rates(lambdas, len(sides)), np.where(sides.present, anchor, 0.0)
-    logs = log_of(anchor, sides.offset, sides.offset_low)
+    """The map of `count` sides, from z = gain * g + bias on the sides that have values."""
+    rate, anchor = rates(lambdas, len(sides)), sides.value_at(positions)
+    logs = sides.nearest_log + positions
 
     def first_present(values: Floats) -> Floats:
         return np.where(sides.present[0], values[0], values[-1])
 
     at_zero = first_present(bias + gain * rise(rate, -logs)).clip(-_HUGE, _HUGE)
-    slope_at_zero = first_present(np.exp(np.log(abs(gain)) - rate * logs))
-    gain = np.where(sides.present, gain, sides.signs * np.minimum(slope_at_zero, _HUGE))
-    bias = np.where(sides.present, bias, at_zero)
+    slope_at_zero = np.minimum(np.exp(first_present(np.log(abs(gain)) - rate * logs)), _HUGE)
 
     # Anchor a side where z is zero; if that is on the other side, one deviation from x = 0.
-    exponent = rate * sides.logs_between(anchor, sides.farthest)
+    exponent = rate * (sides.reach - positions)
     poor = sides.present & ((abs(bias) > _MILD_BIAS) | (exponent > _MILD_EXPONENT))
     if poor.any():
         level = sides.straddles * sides.signs * np.maximum(sides.signs * at_zero + 1, 0)
         grown = (level - bias) / gain
         logs = np.where(rate == 0, grown, np.log1p(rate * grown) / rate)
-        better = sides.value_at(sides.logs_between(sides.nearest, anchor) + logs)
-        better = np.where(poor & (abs(logs) < np.inf), better, anchor)
+        better = np.where(poor & (abs(logs) < np.inf), sides.value_at(positions + logs), anchor)
         logs, anchor = sides.logs_between(anchor, better), better
         gain, bias = gain * np.exp(rate * logs), bias + gain * rise(rate, logs)
 
-    least = np.where(~sides.present & (rate <= -1), _NEGLIGIBLE_GAIN, 1 / _HUGE)
-    gain = sides.signs * np.maximum(abs(gain), least)
+    # A side without values goes on from x = 0.
+    rate, present = rates(lambdas, count), np.zeros((count, len(lambdas)), bool)
+    present[: len(sides)] = sides.present
+    least = np.where(~present & (rate <= -1), _NEGLIGIBLE_GAIN, 1 / _HUGE)
+    gain = SIGNS[:count] * np.maximum(np.where(present, abs(gain), slope_at_zero), least)
+    anchor, bias = np.where(present, anchor, 0.0), np.where(present, bias, at_zero)
     return Power(sides.offset, anchor, rate, gain, bias, sides.offset_low, at_zero=at_zero)
 
 

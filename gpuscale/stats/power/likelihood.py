@@ -97,9 +97,15 @@ class Likelihood:
         return newton * np.where((above > 0) & (4 * below > above), above / below, cautious)
 
     def step_error(self, d: Floats) -> Floats:
-        """How far from the maximum a step may land: the fifth moment is within twice the fourth."""
-        _, second, _, fourth = self.cumulants
-        return (abs(fourth) / second + 3 * second) * np.square(d * d) * np.exp(abs(d)) / 12
+        """How far from the maximum a step may land, with the fifth cumulant put high.
+
+        A rare far value adds at most twice as much to that as to the fourth. The other terms
+        stand for the bulk of the values, and for what the step itself leaves out.
+        """
+        _, second, third, fourth = self.cumulants
+        skew = abs(third) / second
+        fifth = (2 + 4 * skew) * abs(fourth) / second + 8 * second * (np.sqrt(abs(second)) + skew)
+        return (fifth / 24 + skew * skew * skew / 8) * np.square(d * d) * np.exp(abs(d))
 
     def moments_error(self, d: Floats) -> Floats:
         """The error of `moments`, as a share of the deviation."""

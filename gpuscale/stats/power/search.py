@@ -61,7 +61,8 @@ class Search:
     positions: Floats
     likelihood: Likelihood
     step: Floats
-    """The last pass's anchors, what it found, and the step from it to `lambdas`."""
+    error: Floats
+    """The last pass's anchors, what it found, the step from it to `lambdas`, and its error."""
 
     def __init__(
         self,
@@ -71,12 +72,11 @@ class Search:
         given: Floats | None,
         standardize: bool,
     ) -> None:
-        self.all_sides, self.extrema, self.standardize = sides, extrema, standardize
-        sides = self.sides = sides.occupied()
+        self.sides, self.extrema, self.standardize = sides, extrema, standardize
         self.limits = Limits.of(sides, None if standardize else extrema.dtype)
-        # Half of the tolerance for lambda, and a fraction of that for the output.
+        # The moments get only part of the output's tolerance.
         wide = extrema.dtype == np.float64
-        self.lambda_tolerance, self.moments_tolerance = (5e-8, 1e-9) if wide else (5e-6, 2e-6)
+        self.lambda_tolerance, self.moments_tolerance = (1e-7, 1e-9) if wide else (1e-5, 2e-6)
         self.precise = bool(
             wide
             or extrema.rows * len(constant) <= FEW_VALUES
@@ -108,17 +108,15 @@ class Search:
                 self._solve(every_row, None)
         return self.lambdas
 
-    def curve(self) -> Power:
-        """The standardised curve at the lambdas found. A constant column gets a scale of 1."""
+    def curve(self, count: int) -> Power:
+        """The standardised curve of `count` sides. A constant column gets a scale of 1."""
         sides, rate = self.sides, rates(self.lambdas, len(self.sides))
         mean, std = self.likelihood.moments(self.step) * sides.width
         flat = np.exp(-(rate * sides.nearest_log).sum(axis=0)).clip(1e-300, 1e300)
         std = np.where(self.varied, std, flat)
-        gain = sides.signs * np.exp(
-            rate * self.positions * sides.straddles - self.likelihood.log_unit
-        )
-        anchor = sides.value_at(self.positions)
-        return standardized(self.all_sides, self.lambdas, anchor, gain / std, -mean / std)
+        exponent = rate * self.positions * sides.straddles - self.likelihood.log_unit
+        gain = sides.signs * np.exp(exponent) / std
+        return standardized(sides, count, self.lambdas, self.positions, gain, -mean / std)
 
     def _solve_roughly(self, take_pass: Pass, chosen: np.ndarray) -> None:
         self.below, self.above = self._unbounded()
@@ -135,7 +133,7 @@ class Search:
         for _ in range(_MOST_PASSES):
             was_precise = self.precise
             trusted = self._advance(take_pass, self.free)
-            near = self.likelihood.step_error(self.step) <= self._lambda_room()
+            near = self.error <= self._lambda_room()
             near &= self.likelihood.moments_error(self.step) <= self.moments_tolerance
             if not was_precise and (self.varied & ~(trusted & self._suits_float32())).any():
                 self.precise = True
@@ -177,6 +175,7 @@ class Search:
         self.lambdas = self._within_limits(target, moving)
         self.pinned = np.where(moving, self.lambdas != target, self.pinned)
         self.step = (self.lambdas - start) * sides.width
+        self.error = found.step_error(self.step)
         return np.asarray(trusted)
 
     def _within_limits(self, target: Floats, moving: np.ndarray) -> Floats:
@@ -188,7 +187,7 @@ class Search:
         return pulled
 
     def _roughly_there(self) -> np.ndarray:
-        error = self.likelihood.step_error(self.step) * np.sqrt(abs(self.likelihood.cumulants[1]))
+        error = self.error * np.sqrt(abs(self.likelihood.cumulants[1]))
         return np.asarray(error <= self.sample_error)
 
     def _lambda_room(self) -> Floats:
@@ -196,6 +195,6 @@ class Search:
 
     def _suits_float32(self) -> np.ndarray:
         searching = self.free & ~self.pinned
-        sharp = self.likelihood.rounding_error(_FLOAT32_ROUNDING) <= self._lambda_room()
+        sharp = self.likelihood.rounding_error(_FLOAT32_ROUNDING) <= self._lambda_room() / 2
         steady = _FLOAT32_ROUNDING * self.likelihood.cancellation / 2 <= self.moments_tolerance
         return np.asarray(steady & (sharp | ~searching))

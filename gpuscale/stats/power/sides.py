@@ -5,7 +5,7 @@ sign * rise(rate, L). A position is L measured from the side's `nearest` value, 
 digits of a column as narrow as timestamps.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -51,23 +51,15 @@ class Sides:
 
     @classmethod
     def of(cls, extrema: Extrema, sides: int, offset: Floats, offset_low: Floats) -> "Sides":
-        """An empty column stands where a + offset is 1."""
+        """A negative side that no column has is left out. An empty column stands at L = 0."""
         one = unit_anchor(offset, offset_low)[0]
         low, high = (
             np.where(np.isnan(end), one, end) for end in (extrema.minimum, extrema.maximum)
         )
-        if sides == 1:
+        if sides == 1 or low.min() >= 0:
             return cls(offset, offset_low, low[None], high[None], np.ones((1, len(low)), bool))
         nearest, farthest = np.maximum([[low, -high], [high, -low]], 0.0)
         return cls(offset, offset_low, nearest, farthest, np.array([high >= 0, low < 0]))
-
-    def occupied(self) -> "Sides":
-        """Without the negative side, if no column has it: that halves the work."""
-        if len(self) == 1 or self.present[1].any():
-            return self
-        return replace(
-            self, nearest=self.nearest[:1], farthest=self.farthest[:1], present=self.present[:1]
-        )
 
     def __len__(self) -> int:
         return len(self.nearest)
