@@ -18,7 +18,7 @@ struct Outcome {
 template <class Value, bool INVERSE, bool CLIPS> struct Affine {
   using Real = Value;
   using Wide = Affine<double, INVERSE, CLIPS>;
-  static constexpr int BLOCKS = 3;
+  static constexpr int BLOCKS = is_float<Real> ? 3 : 2;
   Real shrink, center, center_low, bias, lowest, highest;
   Divisor<Real> scale, span;
 

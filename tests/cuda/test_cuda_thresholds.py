@@ -20,6 +20,8 @@ OTHER_TUNING = {
     "MAP_BATCHES": 1,
     "TILE_COLUMNS": 2,
     "TILE_BATCH": 2,
+    "RANK_BATCH": {4: 2, 8: 2},
+    "SELECT_BATCH": {4: 2, 8: 2},
     "TILE_THREADS": (64,),
     "SORTED_ROWS": 4096,
     "SMALLEST_SAMPLE": 32,

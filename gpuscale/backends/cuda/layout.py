@@ -1,7 +1,7 @@
 """Deals a block's values out to threads. kernels/walk.cuh is the other half."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -135,11 +135,6 @@ def even_share(features: int, most: int) -> int:
     grain = math.gcd(features, 8, 1 << most.bit_length() - 1)
     groups = ceil_div(features, most - most % grain)
     return ceil_div(features, groups * grain) * grain
-
-
-def tile_batch(real: np.dtype[Any]) -> int:
-    """The values in a batch of a tiled walk."""
-    return tuning.TILE_BATCH * 4 // real.itemsize
 
 
 class TiledLaunch(NamedTuple):

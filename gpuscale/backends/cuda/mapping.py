@@ -17,7 +17,6 @@ from gpuscale.backends.cuda.layout import (
     contiguous_strides,
     element_strides,
     grid_layout,
-    tile_batch,
     tiled_launch,
     widest_tile,
 )
@@ -93,7 +92,13 @@ def _contiguous_launch(
         if column_bytes > limit:
             return partial(_apply_by_address, map, shape, source, result, device)
         rank = kernel(
-            device, "rank_map.cu", "rank_columns", formula, source, result, tile_batch(table.dtype)
+            device,
+            "rank_map.cu",
+            "rank_columns",
+            formula,
+            source,
+            result,
+            tuning.RANK_BATCH[table.itemsize],
         )
         # A small batch is quickest in many blocks with little to load.
         worthwhile = geometry.features * geometry.rows // (card(device).processors * levels)

@@ -13,7 +13,6 @@ from gpuscale.backends.cuda.layout import (
     Layout,
     even_share,
     power_of_two,
-    tile_batch,
     tiled_launch,
     widest_tile,
 )
@@ -192,7 +191,12 @@ class Selection:
     def _read(self, work: Work, binning: Binning, name: str, *outputs: Any) -> None:
         geometry = Geometry.of_block(work.block)
         read = self._kernel(
-            name, self.source, self.real, binning.keyed, binning.intervals, tile_batch(self.real)
+            name,
+            self.source,
+            self.real,
+            binning.keyed,
+            binning.intervals,
+            tuning.SELECT_BATCH[self.real.itemsize],
         )
         column_bytes = binning.shared_bytes(self.key)
         tile = widest_tile(geometry, column_bytes, read.card.shared_bytes)

@@ -22,6 +22,9 @@ MAP_BATCHES = 8
 # Tables in shared memory: the quantile map and selection.
 TILE_COLUMNS = 32
 TILE_BATCH = 8
+RANK_BATCH = {4: TILE_BATCH, 8: 3}
+SELECT_BATCH = {4: TILE_BATCH, 8: 4}
+"""Values in a batch, by their size in bytes: as many as a thread's 64 registers allow."""
 TILE_THREADS = (512, 1024)
 """The first of these that keeps the most threads resident is used."""
 
