@@ -1,7 +1,6 @@
 """Finds the reader for a user's object."""
 
 import sys
-import sys
 from collections.abc import Callable
 from typing import Any
 
