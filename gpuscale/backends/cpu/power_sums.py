@@ -1,7 +1,7 @@
 """`PowerSums` in float64, from dot products of a few powers.
 
 Tiles give the sums of u**k * v**j for k < POWER_TERMS and j < 3, and the Taylor coefficients are
-worked out once, from the totals. Where |rate * u| stays small over a tile, g is a short series
+worked out from a strip's totals. Where |rate * u| stays small over a tile, g is a short series
 in u, so v = u**POWER_TERMS gives the moments that it needs. Elsewhere v = expm1(rate * u), and
 the sums are divided by the rate as series.
 """
@@ -30,12 +30,17 @@ _LONGEST_DOT = 4096
 def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
     (block,) = arrange(block)
     cut = Cut(features=max(_FEW_FEATURES, TILE * block.shape[1] // block.size))
-    gentle, steep = summarise(partial(_strip_sums, block, probe), block, cut=cut)
-    count, logs = gentle[0, :2] + steep[0, :2]
-    moments = gentle.reshape(-1, *count.shape)[1:]
-    with np.errstate(all="ignore"):
-        values, squares = _from_moments(moments, probe.rate) + _from_growth(steep, probe.rate)
-    return PowerSums(count, logs, values, squares)
+    sums = summarise(partial(_strip_series, block, probe), block, cut=cut)
+    return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])
+
+
+def _strip_series(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
+    """The fields of `PowerSums`, stacked."""
+    rate = probe.rate[:, strip.features]
+    gentle, steep = _strip_sums(block, probe, strip)
+    moments = gentle.reshape(-1, *rate.shape)[1:]
+    values, squares = _from_moments(moments, rate) + _from_growth(steep, rate)
+    return np.concatenate([gentle[0, :2] + steep[0, :2], values, squares])
 
 
 def _strip_sums(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
