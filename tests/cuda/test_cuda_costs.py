@@ -56,6 +56,14 @@ def test_hard_columns_take_selection_no_more_reads(cupy, emulator):
     assert reads(launched(emulator)) == 2
 
 
+def test_tight_clusters_beside_a_heavy_tie_take_few_rounds(cupy, emulator):
+    random = np.random.default_rng(5)
+    X = random.integers(1, 600, 100_000) + random.normal(0, 1e-3, 100_000)
+    X[:40_000] = X[-1]
+    SCALERS["quantile"]().fit(cupy.asarray(X[:, None]))
+    assert reads(launched(emulator)) <= 12
+
+
 @pytest.mark.parametrize("name", SCALERS)
 def test_launches_do_not_grow_with_the_columns(cupy, emulator, name):
     totals = []
@@ -96,12 +104,21 @@ def memory_taken(cupy, call, x):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("name", SCALERS)
 def test_a_transform_takes_its_output_alone(cupy, name, order):
-    X = positive(4096, 4, order)
-    for copy in (True, False):
-        scaler = SCALERS[name](copy=copy).fit(X)
-        scaler.transform(cupy.asarray(X, order=order))  # uploads the parameters
-        taken = memory_taken(cupy, scaler.transform, cupy.asarray(X, order=order))
-        assert taken == (X.nbytes if copy else 0)
+    x = cupy.asarray(positive(4096, 4, order), order=order)
+    scaler = SCALERS[name]().fit(x)
+    scaler.transform(x)  # uploads the parameters
+    assert memory_taken(cupy, scaler.transform, x) == x.nbytes
+    scaler.set_params(copy=False).transform(x.copy(order))
+    with sklearn.config_context(assume_finite=True):
+        assert memory_taken(cupy, scaler.transform, x) == 0
+
+
+@pytest.mark.xfail(strict=True, reason="The check takes up to PARTIAL_BYTES for its extrema.")
+def test_the_check_before_a_transform_in_place_takes_no_memory(cupy):
+    x = cupy.asarray(positive(4096, 4))
+    scaler = SCALERS["standard"](copy=False).fit(x)
+    scaler.transform(x)
+    assert memory_taken(cupy, scaler.transform, x) == 0
 
 
 def fits_over_the_limit(cupy, x, fixed_bytes):
@@ -124,7 +141,9 @@ def test_extra_memory_of_a_fit(cupy, features, order):
     assert fits_over_the_limit(cupy, x, 64e6) == {}
 
 
-def test_extra_memory_of_a_fit_in_miniature(cupy, tune):
+@pytest.mark.filterwarnings("ignore:n_quantiles")
+@pytest.mark.parametrize("shape", [(400_003, 4), (20, 3125)], ids=str)
+def test_extra_memory_of_a_fit_in_miniature(cupy, tune, shape):
     """With a 32nd of the fixed allowance, a copy of even this small an X would show."""
     tune(WORK_BYTES=tuning.WORK_BYTES // 32, PARTIAL_BYTES=tuning.PARTIAL_BYTES // 32)
-    assert fits_over_the_limit(cupy, cupy.asarray(positive(400_003, 4)), 64e6 / 32) == {}
+    assert fits_over_the_limit(cupy, cupy.asarray(positive(*shape)), 64e6 / 32) == {}

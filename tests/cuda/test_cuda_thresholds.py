@@ -27,6 +27,10 @@ OTHER_TUNING = {
     "SMALLEST_SAMPLE": 32,
     "LARGEST_SAMPLE": 512,
     "SAMPLE_PER_INTERVAL": 128,
+    "FEW_LEVELS": 32,
+    "FEW_INTERVALS": 32,
+    "MANY_INTERVALS": 64,
+    "PLAN_THREADS": 32,
     "FEWEST_BINS": 2048,
     "MOST_BINS": 512,
     "BINS_PER_LEVEL": 64,
@@ -35,6 +39,8 @@ OTHER_TUNING = {
     "KEYS_PER_LANE": 1,
     "WORK_BYTES": 0,
     "ROW_VALUES": 4,
+    "SHORT_ROW": 2,
+    "SHORT_ROW_THREADS": 32,
     "TALL_BYTES": 512,
     "NARROWEST_TALL_BYTES": 128,
 }
@@ -61,8 +67,10 @@ def test_no_constant_affects_the_result(tune, name, layout):
     pair = Pair(table(2500, 5), layout)
     pair.extrema()
     pair.moments()
+    pair.quantiles()
     pair.quantiles(even_levels(21))
     check_maps(["affine", "uniform", "l2"], 500, 12, layout)
+    check_maps(["l2"], 500, 5, layout)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +97,7 @@ def test_one_tile_of_columns_or_more(features):
     ("rows", "levels"),
     [
         *((rows, 5) for rows in around(tuning.SORTED_ROWS) + around(2 * tuning.SMALLEST_SAMPLE)),
+        *((3001, levels) for levels in around(tuning.FEW_LEVELS)),
         *((rows, tuning.LARGEST_SAMPLE) for rows in around(tuning.LARGEST_SAMPLE)),
     ],
 )
@@ -114,3 +123,10 @@ def test_every_way_to_share_out_a_row(thread_order, size, layout, rows):
     """The plan changes at powers of two, and with whether packs of four divide a row or column."""
     for features in (size, size + 1, size + 4):
         check_maps(["l2"], rows, features, layout)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("features", [1, 6, *around(tuning.SHORT_ROW)])
+def test_short_rows_through_shared_memory_or_not(thread_order, features, dtype):
+    for rows in (1, 2049):
+        check_maps(["l2"], rows, features, "row-major", dtype)
