@@ -46,11 +46,12 @@ template <int FIRST, int LAST, class Real> __device__ inline Real exp_series(Rea
   else return fma(exp_series<FIRST + 1, LAST>(v), v, term);
 }
 
-// expm1(v) / v, which is 1 at 0.
-__device__ inline float exprel(float v) {
-  return fabsf(v) < 0.35f ? exp_series<1, 6>(v) : (__expf(v) - 1) * quick_reciprocal(v);
+// expm1(rate u) / rate, which is u at a rate of 0. Written so that it does not fall as u rises.
+__device__ inline float grown(float u, float rate) {
+  const float v = rate * u;
+  return fabsf(v) < 0.35f ? fmaf(u * v, exp_series<2, 6>(v), u) : (__expf(v) - 1) * quick_reciprocal(rate);
 }
-__device__ inline double exprel(double v) { return v == 0 ? 1 : expm1(v) / v; }
+__device__ inline double grown(double u, double rate) { return fabs(rate * u) < 1e-17 ? u : expm1(rate * u) / rate; }
 
 // u = log((a + offset) / (anchor + offset)), and back. Offset and anchor have high and low parts.
 template <class Real> struct LogAxis {
@@ -61,7 +62,8 @@ template <class Real> struct LogAxis {
   __device__ Real to_log(Real a) const { return log_ratio(shifted(a), (a - anchor) - anchor_low, base); }
   __device__ Real from_log(Real u) const {
     // Each form keeps the digits that the other would cancel.
-    if (u > Real(-0.7)) return fma(base.value, u * exprel(u), anchor_low) + anchor;
+    if (!is_float<Real> && fabs(u) > 700) return (exp(u + log(base.value)) - offset_low) - offset;
+    if (u > Real(-0.7)) return fma(base.value, grown(u, Real(1)), anchor_low) + anchor;
     return fma(base.value, quick_exp(u), -offset_low) - offset;
   }
 };

@@ -138,3 +138,19 @@ def _accepted_types(parameter: str) -> tuple[type, ...]:
 @cache
 def kernel(device: int, file: str, name: str, *arguments: object) -> Kernel:
     return Kernel(file, template(name, *arguments), device)
+
+
+class Launch(NamedTuple):
+    """A map's kernel with all but the addresses settled."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    arguments: tuple[Any, ...]
+    shared: int = 0
+
+    def __call__(self, x: int, out: int, stream: Any = None, report: int = 0) -> None:
+        self.kernel(
+            self.blocks, self.threads, x, out, report, *self.arguments,
+            shared=self.shared, stream=stream,
+        )  # fmt: skip

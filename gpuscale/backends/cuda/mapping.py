@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import cupy
 import numpy as np
 
 from gpuscale.backends.cuda import tables, tuning
 from gpuscale.backends.cuda.elementwise import apply_elementwise
-from gpuscale.backends.cuda.kernels import Kernel, card, kernel, struct
+from gpuscale.backends.cuda.kernels import Launch, card, kernel
 from gpuscale.backends.cuda.layout import (
     Geometry,
     Triple,
@@ -20,29 +20,13 @@ from gpuscale.backends.cuda.layout import (
     tiled_launch,
     widest_tile,
 )
-from gpuscale.backends.cuda.norms import plan_rows
+from gpuscale.backends.cuda.norms import norm_launch
 from gpuscale.maps import Affine, Map, Quantile, UnitNorm
 from gpuscale.typing import Array
 
 DType: TypeAlias = np.dtype[Any]
 
 _REMEMBERED_LAUNCHES = 64
-
-
-class Launch(NamedTuple):
-    """A map's kernel with all but the addresses settled."""
-
-    kernel: Kernel
-    blocks: int
-    threads: int
-    arguments: tuple[Any, ...]
-    shared: int = 0
-
-    def __call__(self, x: int, out: int, stream: Any = None, report: int = 0) -> None:
-        self.kernel(
-            self.blocks, self.threads, x, out, report, *self.arguments,
-            shared=self.shared, stream=stream,
-        )  # fmt: skip
 
 
 def apply(map: Map, block: Array, out: Array, device: int, report: int) -> None:
@@ -54,7 +38,7 @@ def apply(map: Map, block: Array, out: Array, device: int, report: int) -> None:
         prepare(map, shape, block.dtype, out.dtype, device, aligned)(x, z, None, report)
     elif isinstance(map, UnitNorm):
         strides = element_strides(block), element_strides(out)
-        launch = _norm_launch(map, shape, *strides, block.dtype, out.dtype, device, 1)
+        launch = norm_launch(map, shape, *strides, block.dtype, out.dtype, device, 1)
         launch(block.data.ptr, out.data.ptr, None, report)
     else:
         apply_elementwise(map, block, out, device, report)
@@ -82,7 +66,7 @@ def _contiguous_launch(
     itemsize = max(source.itemsize, result.itemsize)
     pack = tuning.PACK_BYTES // itemsize if aligned else 1
     if isinstance(map, UnitNorm):
-        return _norm_launch(map, shape, strides, strides, source, result, device, pack)
+        return norm_launch(map, shape, strides, strides, source, result, device, pack)
 
     formula = tables.formula(map, source, result)
     table, wide_table = tables.on_device(map, source, result, device)
@@ -118,28 +102,6 @@ def _contiguous_launch(
     layout = grid_layout(geometry, pack, batch, threads)
     blocks = ceil_div(layout.threads, tuning.THREADS)
     return Launch(columns, blocks, tuning.THREADS, (layout.packed(), table, wide_table))
-
-
-def _norm_launch(
-    map: UnitNorm,
-    shape: Triple,
-    strides: Triple,
-    out_strides: Triple,
-    source: DType,
-    result: DType,
-    device: int,
-    pack: int,
-) -> Launch:
-    real, (outer, features, inner) = map.precision(source, result), shape
-    plan = plan_rows(shape, strides, real, min(pack, 4))
-    rows = kernel(
-        device, "unit_norm.cu", "unit_rows", source, result, real, map.norm.upper(), *plan[:5]
-    )
-    if inner == 1:  # one segment, with the rows along the outer axis
-        outer, inner, strides, out_strides = 1, outer, strides[::-1], out_strides[::-1]
-    blocks = plan.blocks(inner)
-    layout = struct(inner, features, blocks, *strides, *out_strides, plan.team, plan.spacing)
-    return Launch(rows, outer * blocks, plan.threads, (layout,))
 
 
 def _apply_by_address(

@@ -1,11 +1,13 @@
-"""Chooses how kernels/unit_norm.cu takes a block's rows."""
+"""Chooses how the unit-norm kernels take a block's rows."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuscale.backends.cuda import tuning
+from gpuscale.backends.cuda.kernels import Launch, kernel, struct
 from gpuscale.backends.cuda.layout import Triple, ceil_div, power_of_two
+from gpuscale.maps import UnitNorm
 
 
 class RowPlan(NamedTuple):
@@ -22,8 +24,39 @@ class RowPlan(NamedTuple):
         return ceil_div(rows, self.threads // self.team * self.rows)
 
 
-def plan_rows(shape: Triple, strides: Triple, real: np.dtype[Any], pack: int) -> RowPlan:
+def norm_launch(
+    map: UnitNorm,
+    shape: Triple,
+    strides: Triple,
+    out_strides: Triple,
+    source: np.dtype[Any],
+    result: np.dtype[Any],
+    device: int,
+    pack: int,
+) -> Launch:
     """`pack` is how many values fit one access, or 1 unless both arrays are contiguous."""
+    real, (outer, features, inner) = map.precision(source, result), shape
+    types, pack = (
+        (source, result, real, map.norm.upper()),
+        min(pack, tuning.PACK_BYTES // real.itemsize),
+    )
+    if inner == 1 and features % pack and features <= tuning.SHORT_ROW:
+        rows, threads = max(tuning.ROW_VALUES // features, 1), tuning.SHORT_ROW_THREADS
+        short = kernel(
+            device, "unit_norm_short.cu", "unit_short_rows", *types, features, rows, pack, threads
+        )
+        return Launch(short, ceil_div(outer, rows * threads), threads, (outer * features,))
+
+    plan = plan_rows(shape, strides, real, pack)
+    if inner == 1:  # one segment, with the rows along the outer axis
+        outer, inner, strides, out_strides = 1, outer, strides[::-1], out_strides[::-1]
+    blocks = plan.blocks(inner)
+    layout = struct(inner, features, blocks, *strides, *out_strides, plan.team, plan.spacing)
+    unit_rows = kernel(device, "unit_norm.cu", "unit_rows", *types, *plan[:5])
+    return Launch(unit_rows, outer * blocks, plan.threads, (layout,))
+
+
+def plan_rows(shape: Triple, strides: Triple, real: np.dtype[Any], pack: int) -> RowPlan:
     outer, features, inner = shape
     values = tuning.ROW_VALUES * 4 // real.itemsize
     row_stride = strides[2] if inner > 1 else strides[0]

@@ -100,7 +100,8 @@ class Selection:
         self.capacity = min(wanted, budget * 3 // 4 // self.key.itemsize, 1 << 30)
         bins = max(self.binning.bins, self.later.bins)
         self.room = self.capacity + 2 * min(self.targets, bins)
-        column_bytes = self.targets * self.key.itemsize
+        self.splitters = 0 if self.whole else max(self.binning.intervals, self.later.intervals) + 1
+        column_bytes = (self.targets + self.splitters) * self.key.itemsize + 8
         if not self.whole:
             column_bytes += self.room * self.key.itemsize + self.targets * 4 * (_TARGET_WORDS + 1)
             column_bytes += 12 * bins
@@ -133,9 +134,7 @@ class Selection:
         work = Work(
             block,
             centers,
-            splitters=cupy.empty(
-                (features, max(binning.intervals, self.later.intervals) + 1), self.key
-            ),
+            splitters=cupy.empty((features, self.splitters), self.key),
             answers=cupy.empty((features, self.targets), self.key),
             counts=cupy.empty(features, np.int64),
             status=cupy.zeros(3, np.uint64),
@@ -183,8 +182,9 @@ class Selection:
         self._read(work, binning, "count_bins", totals, work.status)
         self._kernel("plan_bins", self.key)(
             features, math.gcd(binning.bins, tuning.PLAN_THREADS),
-            totals, binning.bins, binning.parts, self.levels, work.answers, fullest,
-            self.capacity, self.room, int(not binning.keyed), cursors, gathered, targets, work.counts,
+            totals, binning.bins, binning.parts, self.levels, work.answers,
+            min(fullest, self.capacity), self.capacity, self.room, int(not binning.keyed),
+            cursors, gathered, targets, work.counts,
         )  # fmt: skip
         self._read(work, binning, "gather_bins", cursors, gathered, self.room)
 

@@ -12,6 +12,8 @@ EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)
 MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16)
 
 _SMALLEST_SAFE_VARIANCE = 1e-280
+_LARGEST_FLOAT32_BASE = 1e30
+"""The hardware's float32 reciprocal is zero from 2^126 on."""
 
 
 def _holder(block: Array) -> np.dtype[np.floating]:
@@ -26,32 +28,40 @@ def extrema(block: Array) -> Extrema:
 
 
 def moments(block: Array, weights: Array | None) -> Moments:
-    def sums(prescale: Floats | None) -> Floats:
-        if weights is not None:
-            return reduce_weighted(MOMENTS, block, weights, prescale)
-        return reduce_columns(MOMENTS, template("Moments", _holder(block)), block, prescale)
-
     prescale: Floats | float = 1.0
-    count, mean, mean_low, squares = sums(None)
+    count, mean, mean_low, squares = _moment_sums(block, weights, None)
+    total = count
     lost = (squares > 0) & (squares < _SMALLEST_SAFE_VARIANCE * np.maximum(count, 1))
-    if lost.any() or not (np.isfinite(squares).all() and np.isfinite(mean).all()):
-        # Infinity, which `extrema` refuses, or squares out of range: bring the values near 1.
+    if lost.any() or not (np.isfinite(squares) & np.isfinite(mean)).all():
+        # Infinity, which `extrema` refuses, or squares out of range: bring everything near 1.
         bounds = extrema(block)
-        _, exponent = np.frexp(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
-        if not fits_float32(block.dtype):
-            prescale = np.ldexp(1.0, -exponent.clip(-1000, 1000))
-            count, mean, mean_low, squares = sums(prescale)
+        prescale = _near_inverse(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
+        if weights is not None:
+            weights = weights * float(_near_inverse(float(weights.max())))
+        count, mean, mean_low, squares = _moment_sums(block, weights, prescale)
 
     present = np.where(count > 0, count, np.nan)
     mean, mean_low = two_sum(mean, mean_low + 0 * present)
     std = np.sqrt(squares / present)
-    return Moments(count, mean / prescale, mean_low / prescale, std / prescale)
+    return Moments(total, mean / prescale, mean_low / prescale, std / prescale)
+
+
+def _moment_sums(block: Array, weights: Array | None, prescale: Floats | None) -> Floats:
+    if weights is not None:
+        return reduce_weighted(MOMENTS, block, weights, prescale)
+    real = _holder(block) if prescale is None else FLOAT64
+    return reduce_columns(MOMENTS, template("Moments", real), block, prescale)
+
+
+def _near_inverse(size: Floats | float) -> Floats:
+    """A power of two, by which multiplying is exact."""
+    return np.asarray(np.ldexp(1.0, -np.frexp(size)[1].clip(-1000, 1000)))
 
 
 def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
     sides, features = probe.rate.shape
-    real = FLOAT64 if probe.precise else _holder(block)
     base = (probe.anchor + probe.offset) + probe.offset_low
+    real = FLOAT64 if probe.precise or base.max() > _LARGEST_FLOAT32_BASE else _holder(block)
     with np.errstate(over="ignore", invalid="ignore"):
         rows = np.stack([*split(probe.anchor, 0.0, real), base, probe.stretch, probe.rate], axis=1)
         offset = split(probe.offset, probe.offset_low, real)

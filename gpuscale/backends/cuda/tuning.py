@@ -54,6 +54,9 @@ WORK_BYTES = 48 << 20
 # Row norms.
 ROW_VALUES = 16
 """Values that a thread holds; twice as many if that lets a row be read once."""
+SHORT_ROW = 32
+"""Rows up to this long that are not whole packs go through shared memory."""
+SHORT_ROW_THREADS = 128
 TALL_BYTES = 128
 """Contiguous bytes of each column that a block takes in column-major data, if the row fits."""
 NARROWEST_TALL_BYTES = 32
