@@ -207,7 +207,8 @@ class Quantile(Map):
 
     A value equal to several gets the middle of their ranks. One at or below the first gets 0,
     and otherwise one at or above the last gets 1. `normal` takes ranks to normal scores, from
-    the nearer tail and within NORMAL_LIMIT. A column of NaN quantiles gives NaN.
+    the nearer tail and within NORMAL_LIMIT. A column of NaN quantiles gives NaN. As in
+    scikit-learn, a uniform map of a single level gives 0 for every value.
     """
 
     quantiles: Floats
@@ -215,6 +216,9 @@ class Quantile(Map):
 
     def table(self, precision: np.dtype[Any], source: np.dtype[Any]) -> np.ndarray:
         """The quantiles; forward, rounded as a float input was, so that ties keep their rank."""
+        if len(self.quantiles) == 1 and not (self.inverse or self.normal):
+            top = np.where(np.isnan(self.quantiles), np.nan, np.finfo(precision).max)
+            return top.astype(precision)
         stored = precision if self.inverse or source.kind in "iub" else source
         with np.errstate(over="ignore"):
             rounded = self.quantiles.astype(stored).astype(precision, copy=False)

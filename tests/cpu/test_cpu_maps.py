@@ -361,9 +361,7 @@ class TestQuantile:
     @pytest.mark.parametrize("copies", [1, ranking.BUCKETS])
     def test_one_level_and_an_empty_column(self, copies):
         map, X = Quantile(np.array([[3, np.nan]])), np.array([[2.0, 1], [3, 1], [4, 1]] * copies)
-        assert_close(
-            mapped(map, X[..., None])[0], [[0, np.nan], [0, np.nan], [1, np.nan]] * copies, 0
-        )
+        assert_close(mapped(map, X[..., None])[0], [[0, np.nan]] * len(X), 0)
         assert_close(mapped(inverse(map), X[..., None] / 9)[0], [[3, np.nan]] * len(X), 0)
 
 

@@ -90,7 +90,7 @@ def _ranker_width(map: Quantile) -> int:
 
 def _quantile_kernel(map: Quantile, precision: np.dtype, block: np.ndarray, strip: Strip) -> Kernel:
     def prepare() -> ranking.Ranker:
-        some = Quantile(map.quantiles[:, strip.features])
+        some = Quantile(map.quantiles[:, strip.features], map.normal)
         return ranking.Ranker(some.table(precision, block.dtype))
 
     # Large tables are kept only for calls with so few rows that building them would be the work.
