@@ -1,6 +1,8 @@
 """Each scaler as one call. Further keywords, such as `device`, go to the class."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
@@ -10,6 +12,7 @@ from narwhals.dependencies import is_into_dataframe
 from sklearn.externals import array_api_compat as array_api
 from sklearn.utils._param_validation import Options, validate_parameter_constraints
 
+from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import SparseRule, reshape_error
 from gpuscale.inputs.readers import as_array
 from gpuscale.scalers.base import Transformer
@@ -59,7 +62,8 @@ def scale(
     array([-1.,  0.,  1.])
     """
     kind = _CscStandardScaler if hasattr(X, "tocsc") else StandardScaler
-    return _along(kind(with_mean=with_mean, with_std=with_std, copy=copy, **params), X, axis)
+    scaler = kind(with_mean=with_mean, with_std=with_std, copy=copy, **params)
+    return _along(scaler.set_output(transform="default"), X, axis)
 
 
 def minmax_scale(
@@ -318,11 +322,14 @@ def normalize(
     >>> normalize([[3, -4]], return_norm=True)
     (array([[ 0.6, -0.8]]), array([5.]))
     """
-    scaler = Normalizer(norm, copy=copy, **params)
+    scaler = Normalizer(norm, copy=copy, **params).set_output(transform="default")
+    _validate("return_norm", return_norm, "boolean")
     rows = _oriented(scaler, X, axis, 1)
-    peaks = _row_peaks(rows, scaler) if return_norm else None
+    with _naming_rows(axis == 1):
+        peaks = _row_peaks(rows, scaler) if return_norm else None
     # A frame is fitted too, or its names would draw a warning.
-    scaled = (scaler.fit_transform if is_into_dataframe(rows) else scaler.transform)(rows)
+    with _naming_rows(axis == 0):
+        scaled = (scaler.fit_transform if is_into_dataframe(rows) else scaler.transform)(rows)
     result = scaled if axis == 1 else scaled.T
     if peaks is None:
         return result
@@ -336,22 +343,38 @@ def normalize(
 
 def _row_peaks(X: Any, scaler: Normalizer) -> Floats:
     """Each row's largest magnitude, or 1 for a row of zeros."""
-    peaks = MaxAbsScaler(device=scaler.device).fit(_transposed(scaler, X))
-    return peaks.scale_
+    return MaxAbsScaler(device=scaler.device).fit(_transposed(scaler, X)).scale_
 
 
 def _along(scaler: Transformer, X: Any, axis: int) -> Any:
-    result = scaler.fit_transform(_oriented(scaler, X, axis, 0))
+    X = _oriented(scaler, X, axis, 0)
+    with _naming_rows(axis == 1):
+        result = scaler.fit_transform(X)
     return result if axis == 0 else result.T
+
+
+@contextmanager
+def _naming_rows(transposed: bool) -> Iterator[None]:
+    """What a scaler calls a column of transposed data is a row to the user."""
+    try:
+        yield
+    except BadColumnError as error:
+        if not transposed:
+            raise
+        raise ValueError(str(error).replace(" in column ", " in row ", 1)) from None
+
+
+def _validate(name: str, value: Any, constraint: Any) -> None:
+    validate_parameter_constraints({name: [constraint]}, {name: value}, "the function")
 
 
 def _oriented(scaler: Transformer, X: Any, axis: int, usual: int) -> Any:
     """X as the class takes it: transposed, if `axis` is not the `usual` one."""
-    validate_parameter_constraints(
-        {"axis": [Options(Integral, {0, 1})]}, {"axis": axis}, "the function"
-    )
+    _validate("axis", axis, Options(Integral, {0, 1}))
+    if axis == usual:
+        return X
     scaler.set_output(transform="default")
-    return X if axis == usual else _transposed(scaler, X)
+    return _transposed(scaler, X)
 
 
 def _transposed(scaler: Transformer, X: Any) -> Any:

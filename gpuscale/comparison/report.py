@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from sklearn.base import clone
 
-from gpuscale.backends.dispatch import move
+from gpuscale.comparison.columns import Name, read_columns
 from gpuscale.comparison.outcome import Histogram, Outcome, measure
 from gpuscale.comparison.tables import as_html, as_text
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Reading
-from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.readers import read
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
 from gpuscale.scalers.log import LogTransformer
@@ -28,7 +26,6 @@ from gpuscale.scalers.standard import StandardScaler
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Name: TypeAlias = str | int
 Result: TypeAlias = tuple[Outcome, Histogram | None]
 
 COLUMNS_PLOTTED = 8
@@ -95,7 +92,7 @@ def compare(
     Parameters
     ----------
     X : array, tensor or frame of shape (n_samples, n_features)
-        Dense data in memory. It is not changed.
+        Dense data in memory. It is not changed. A column of text or dates gets rows that say so.
     scalers : dict of label to scaler, optional
         Scalers to try instead of the usual ones. Copies of them are fitted.
     columns : list of str, optional
@@ -117,21 +114,27 @@ def compare(
       unscaled         1.75         63      16.7%      33.3%
       log2             0.98          6      16.7%      33.3%
     """
-    names, table = _read_table(X, Reading("compare", "auto", channel_axis, column_names(columns)))
-    candidates = _usual_scalers(len(table)) if scalers is None else scalers
-    results = {
-        name: [measure(name, "unscaled", values.astype(np.float64))]
-        for name, values in zip(names, table.T, strict=True)
-    }
-    for label, scaler in candidates.items():
-        scaled_column = _scaling(scaler, table, names)
-        for place, name in enumerate(names):
-            values = scaled_column(place)
-            if isinstance(values, str):
-                results[name].append((Outcome(name, label, reason=values), None))
-            else:
-                results[name].append(measure(name, label, values.astype(np.float64).ravel()))
+    table = read_columns(X, Reading("compare", "auto", channel_axis, column_names(columns)))
+    numbers = {name: values for name, values in table.items() if isinstance(values, np.ndarray)}
+    if scalers is None:
+        scalers = _usual_scalers(max(map(len, numbers.values()), default=1))
+    if not isinstance(scalers, Mapping) or not all(
+        isinstance(scaler, Transformer) for scaler in scalers.values()
+    ):
+        raise TypeError("scalers must be a dict from labels to gpuscale's scalers.")
+    results = {name: [_result(name, "unscaled", values)] for name, values in table.items()}
+    for label, scaler in scalers.items():
+        scaled = _scaling(scaler, numbers)
+        for name, values in table.items():
+            results[name].append(_result(name, label, scaled(name) if name in numbers else values))
     return Comparison(results)
+
+
+def _result(name: Name, label: str, values: np.ndarray | BadColumnError | str) -> Result:
+    if isinstance(values, np.ndarray):
+        return measure(name, label, values.astype(np.float64))
+    reason = values if isinstance(values, str) else _reason(values)
+    return Outcome(name, label, reason=reason), None
 
 
 def _usual_scalers(rows: int) -> dict[str, Transformer]:
@@ -151,40 +154,24 @@ def _usual_scalers(rows: int) -> dict[str, Transformer]:
     }
 
 
-def _read_table(X: Any, reading: Reading) -> tuple[list[Name], np.ndarray]:
-    """The columns' names, and their values on the host as (rows, columns)."""
-    data = read(X, reading)
-    if not isinstance(data, Dense):
-        raise TypeError(
-            f"compare needs dense data in memory, not {type(X).__name__}: pass some of its rows "
-            "or columns as an array."
-        )
-    if reading.columns is not None and data.frame_columns is None:
-        raise ValueError("The 'columns' parameter needs X to be a frame.")
-    with data.scope():
-        block = move(data.as_block(data.array), None)
-    names = range(data.n_features) if data.names is None else data.names
-    return list(reading.columns or names), block.transpose(0, 2, 1).reshape(-1, data.n_features)
-
-
 def _scaling(
-    scaler: Transformer, table: np.ndarray, names: list[Name]
-) -> Callable[[int], np.ndarray | str]:
-    """A function from a column's position to its scaled values, or to why there are none."""
+    scaler: Transformer, table: dict[Name, np.ndarray]
+) -> Callable[[Name], np.ndarray | str]:
+    """A function from a column's name to its scaled values, or to why there are none."""
     scaler = clone(scaler).set_params(copy=True, columns=None, channel_axis=None)
     scaler.set_output(transform="default")
-    if isinstance(scaler, Normalizer):
+    if isinstance(scaler, Normalizer) and table:
         try:
-            rows = scaler.fit_transform(table)
+            rows = scaler.transform(np.array(list(table.values())).T)
         except BadColumnError as error:
-            reason = _reason(error, f" in column {names[int(error.column)]}")
-            return lambda place: reason
-        return lambda place: rows[:, place]
+            reason = _reason(error, f" in column {list(table)[int(error.column)]}")
+            return lambda name: reason
+        return dict(zip(table, rows.T, strict=True)).__getitem__
 
     # Each column by itself, so that one that a scaler refuses does not hide the others.
-    def scaled(place: int) -> np.ndarray | str:
+    def scaled(name: Name) -> np.ndarray | str:
         try:
-            return np.asarray(scaler.fit_transform(table[:, place]))
+            return np.asarray(scaler.fit_transform(table[name]))
         except BadColumnError as error:
             return _reason(error)
 

@@ -1,6 +1,7 @@
 """Readers for NumPy and CuPy arrays, masked arrays, and whatever NumPy can convert."""
 
 import sys
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,9 @@ class Masked(Dense):
     """Masked values count as missing, and stay masked."""
 
     def __init__(self, original: np.ma.MaskedArray, reading: Reading) -> None:
-        self.stored = numeric(original.filled(0))
-        array = self.stored.astype(float_dtype(self.stored.dtype))
+        self.stored = original.filled(0)
+        array = numeric(self.stored)
+        array = array.astype(float_dtype(array.dtype))
         np.copyto(array, array.dtype.type(np.nan), where=original.mask)
         super().__init__(original, reading, array)
 
@@ -64,13 +66,30 @@ def read_array(X: Any, reading: Reading) -> Data | None:
 
 
 def read_array_like(X: Any, reading: Reading) -> Data:
-    return _Converted(X, reading, numeric(np.asarray(X)))
+    return _Converted(X, reading)
 
 
 class _Converted(Dense):
     """Host data, whose array may be a conversion of the original rather than a view of it."""
 
+    def __init__(self, original: Any, reading: Reading) -> None:
+        values = np.asarray(original)
+        self.stored_dtype = values.dtype
+        super().__init__(original, reading, numeric(values))
+
     @property
     def writable(self) -> bool:
-        same = isinstance(self.original, np.ndarray) and self.original.dtype == self.array.dtype
+        same = isinstance(self.original, np.ndarray) and self.stored_dtype == self.array.dtype
         return same and super().writable
+
+    def _has_wide_integers(self) -> bool:
+        # Python's integers become floats beside a float, or beyond 64 bits.
+        return isinstance(self.original, list | tuple) or is_wide(self.stored_dtype)
+
+    def _stored_column(self, column: int) -> Array:
+        stored = self.array if is_wide(self.array.dtype) else self._objects
+        return self.as_block(stored)[:, column]
+
+    @cached_property
+    def _objects(self) -> np.ndarray:
+        return np.asarray(self.original, object)

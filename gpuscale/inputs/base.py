@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +56,11 @@ class Data(ABC):
     def __init__(self, original: Any, reading: Reading) -> None:
         self.original, self.reading = original, reading
 
+    @property
+    def labels(self) -> Sequence[Any] | np.ndarray | None:
+        """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
+        return self.names if self.frame_columns is None else self.reading.columns
+
     def scope(self) -> AbstractContextManager[Any]:
         """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
         return _NO_SCOPE
@@ -96,10 +101,10 @@ def reshape_error(found: str) -> ValueError:
 
 
 def with_name(error: BadColumnError, data: Data) -> BadColumnError:
-    names = data.names if data.frame_columns is None else data.reading.columns
-    if names is None or not isinstance(error.column, int):
+    labels = data.labels
+    if labels is None or not isinstance(error.column, int) or labels[error.column] == error.column:
         return error
-    return error.named(names[error.column])
+    return error.named(str(labels[error.column]))
 
 
 def warn_of_no_preimage(flags: Flags) -> None:

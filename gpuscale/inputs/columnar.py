@@ -4,12 +4,13 @@ narwhals reads any column of any library, but at a cost for each that would outw
 of a small or wide frame. So plain numbers take their own library's conversion.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import narwhals as nw
 import numpy as np
 
+from gpuscale.backends.cpu import threads
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.arrays import numeric
 from gpuscale.inputs.dense import float_dtype
@@ -21,53 +22,86 @@ NUMBERS = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefd"}
 NUMBERS |= {"boolean": NUMBERS["bool"], "float": NUMBERS["float32"], "double": FLOAT64}
 """By the names that the three libraries give them, in lower case."""
 
+TALL = 1 << 15
+"""From this many rows, copying the columns on threads outweighs the cost for each."""
+
 
 def _number_dtypes(native_dtypes: list[Any]) -> DTypes | None:
     """The columns' NumPy dtypes, if all hold plain numbers."""
     names = {d: str(d).lower().removesuffix("[pyarrow]") for d in set(native_dtypes)}
-    if set(names.values()) <= NUMBERS.keys():
-        return [NUMBERS[names[dtype]] for dtype in native_dtypes]
-    return None
+    if not set(names.values()) <= NUMBERS.keys():
+        return None
+    return list(map({d: NUMBERS[name] for d, name in names.items()}.__getitem__, native_dtypes))
+
+
+def _gather(columns: Sequence[Any], common: np.dtype[Any]) -> np.ndarray:
+    """A new float matrix of any library's series."""
+    matrix = np.empty((len(columns[0]), len(columns)), float_dtype(common), order="F")
+
+    def copy(place: int) -> None:
+        matrix[:, place] = columns[place].to_numpy()
+
+    threads.run(copy, range(len(columns)), alone=len(matrix) < TALL)
+    return matrix
 
 
 def _from_pandas(frame: Any, common: np.dtype[Any], native_dtypes: list[Any]) -> np.ndarray:
-    if all(isinstance(dtype, np.dtype) for dtype in set(native_dtypes)):
-        return np.asarray(frame.to_numpy(common))  # A view, where pandas holds one block.
-    return np.asarray(frame.to_numpy(float_dtype(common), na_value=np.nan))
+    if not all(isinstance(dtype, np.dtype) for dtype in set(native_dtypes)):
+        return np.asarray(frame.to_numpy(float_dtype(common), na_value=np.nan))
+    if len(frame) >= TALL:
+        columns = [series for _, series in frame.items()]
+        if len({id(series.to_numpy().base) for series in columns}) > 1:
+            return _gather(columns, common)
+    return np.asarray(frame.to_numpy(common))  # A view, where pandas holds one block.
 
 
 def _from_polars(frame: Any, common: np.dtype[Any], native_dtypes: list[Any]) -> np.ndarray:
+    if len(frame) >= TALL and len(set(native_dtypes)) > 1:
+        return _gather(frame.get_columns(), common)
     matrix: np.ndarray = frame.to_numpy(order="fortran")
     # Nulls turn small integers into float32, and booleans into objects.
     return matrix if matrix.dtype == common else matrix.astype(float_dtype(common))
 
 
 def _from_arrow(table: Any, common: np.dtype[Any], native_dtypes: list[Any]) -> np.ndarray:
-    return np.array([column.to_numpy() for column in table.columns], float_dtype(common)).T
+    return _gather(table.columns, common)
 
 
 _READERS: dict[nw.Implementation, tuple[Callable[[Any], Any], Callable[..., np.ndarray]]] = {
     nw.Implementation.PANDAS: (lambda frame: frame.dtypes.tolist(), _from_pandas),
-    nw.Implementation.POLARS: (lambda frame: frame.dtypes, _from_polars),
+    # Their classes tell Polars' numbers apart, and compare much faster than the dtypes do.
+    nw.Implementation.POLARS: (lambda frame: list(map(type, frame.dtypes)), _from_polars),
     nw.Implementation.PYARROW: (lambda table: table.schema.types, _from_arrow),
 }
+
+
+def stored_values(series: nw.Series[Any]) -> np.ndarray:
+    """A column's values without its nulls, and without rounding."""
+    present = series.drop_nulls()
+    if series.dtype in (nw.Int128, nw.UInt128):
+        return np.array(present.to_list(), object)
+    return present.to_numpy()
 
 
 def column_values(series: nw.Series[Any]) -> tuple[np.ndarray, np.dtype[Any]]:
     """A column's numbers with NaN for null, and the dtype that they are stored in."""
     try:
-        stored = numeric(series.drop_nulls().to_numpy())
+        stored = stored_values(series)
+        if stored.ndim > 1:
+            raise ValueError("each is a list or a record")
+        present = numeric(stored)
     except (TypeError, ValueError) as error:
         raise BadColumnError(
             series.name,
             f"values that are not real numbers ({str(error).rstrip('.')})",
             "Convert it, or name the columns to scale with columns=.",
         ) from error
-    if len(stored) == len(series):
-        return stored, stored.dtype
-    values = np.full(len(series), np.nan, float_dtype(stored.dtype))
-    values[~series.is_null().to_numpy().astype(bool)] = stored
-    return values, stored.dtype
+    dtype = stored.dtype if stored.dtype == object else present.dtype
+    if len(present) == len(series):
+        return present, dtype
+    values = np.full(len(series), np.nan, float_dtype(dtype))
+    values[~series.is_null().to_numpy().astype(bool)] = present
+    return values, dtype
 
 
 def to_matrix(frame: nw.DataFrame[Any]) -> tuple[np.ndarray, DTypes]:
@@ -82,7 +116,11 @@ def to_matrix(frame: nw.DataFrame[Any]) -> tuple[np.ndarray, DTypes]:
     return np.array(columns, common).T, list(stored)
 
 
-def select_columns(frame: nw.DataFrame[Any], places: list[int]) -> nw.DataFrame[Any]:
+def select_columns(frame: nw.DataFrame[Any], names: Sequence[Any]) -> nw.DataFrame[Any]:
+    place_of = {name: place for place, name in enumerate(frame.columns)}
+    if missing := [name for name in names if name not in place_of]:
+        raise ValueError(f"X lacks {missing}, which the 'columns' parameter names.")
+    places = [place_of[name] for name in names]
     if not frame.implementation.is_polars():
         return frame[:, places]
     # Polars' own selection reads a name such as "*" as a pattern.
@@ -102,9 +140,7 @@ def _into_pandas(whole: Any, old: Any, columns: list[np.ndarray]) -> Any:
 
     arrays = dict(zip(old.columns, map(like, old.columns, old.dtypes, columns), strict=True))
     parts = [whole.drop(columns=old.columns), pd.DataFrame(arrays, whole.index)]
-    result = pd.concat(parts, axis=1).reindex(columns=whole.columns)
-    result.attrs = whole.attrs
-    return result
+    return pd.concat(parts, axis=1).reindex(columns=whole.columns).__finalize__(whole)
 
 
 def _arrow(values: np.ndarray, nulls: np.ndarray | None) -> Any:

@@ -8,7 +8,13 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import Work, beside, home_of, move, namespace
 from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
-from gpuscale.inputs.integers import coarse_columns, is_wide, require_resolution, witnesses
+from gpuscale.inputs.integers import (
+    coarse_columns,
+    is_wide,
+    may_be_coarse,
+    require_resolution,
+    witnesses,
+)
 from gpuscale.inputs.placement import apply_map, source_of
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import FLOAT64, Map
@@ -18,7 +24,7 @@ from gpuscale.typing import Array
 
 def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype of the output: integers and booleans give float64."""
-    return FLOAT64 if dtype.kind in "biu" else dtype
+    return FLOAT64 if dtype.kind in "biuO" else dtype
 
 
 def feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
@@ -71,8 +77,14 @@ class Dense(Data):
         array = self.array
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             return False
-        # A broadcast array repeats its memory, and CuPy has no flag to say so.
-        return all(step or size == 1 for size, step in zip(array.shape, array.strides, strict=True))
+        # A broadcast array or a sliding window holds a value twice, and no flag says so.
+        reach = 0
+        for axis in reversed(self.order):
+            size, step = array.shape[axis], abs(array.strides[axis])
+            if size > 1 and step <= reach:
+                return False
+            reach += (size - 1) * step
+        return True
 
     def new_output(self) -> tuple[Any, Array]:
         """The result as the user gets it, and as an array. Its memory is dense, in `order`."""
@@ -91,11 +103,16 @@ class Dense(Data):
     def source(self, work: Work, sample_weight: Any = None) -> Source:
         weights = None if sample_weight is None else self._weights(sample_weight)
         source = source_of(self.as_block(self.array), weights, self.reading.device, work)
-        if self._has_wide_integers():
-            for column in coarse_columns(source.extrema()):
-                with beside(self.array):
-                    require_resolution(self._stored_column(column), column)
+        if self._may_be_coarse():
+            extrema = source.extrema()
+            for column in coarse_columns(extrema.minimum, extrema.maximum):
+                self.check_integers(column)
         return source
+
+    def check_integers(self, column: int) -> None:
+        """Refuse a coarse column if float64 merges its values."""
+        with beside(self.array):
+            require_resolution(self._stored_column(column), column)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
@@ -111,13 +128,22 @@ class Dense(Data):
         return result, apply_map(map, block, self.as_block(out), self.reading.device, check)
 
     def suspect_integers(self) -> dict[int, np.ndarray]:
-        """For a batch: witnesses of the columns that are too coarse in it."""
-        if not self._has_wide_integers():
-            return {}
+        """For a batch: witnesses of the columns that are too coarse in it, or empty."""
         with self.scope(), beside(self.array):
+            if not self._may_be_coarse():
+                return {}
             source = source_of(self.as_block(self.array), None, self.reading.device, Work.LIGHT)
-            columns = coarse_columns(source.extrema())
+            extrema = source.extrema()
+            empty = np.flatnonzero(np.isnan(extrema.minimum)).tolist()
+            columns = coarse_columns(extrema.minimum, extrema.maximum) + empty
             return {j: move(witnesses(self._stored_column(j).ravel()), None) for j in columns}
+
+    def _may_be_coarse(self) -> bool:
+        if not self._has_wide_integers():
+            return False
+        first = [slice(None) if axis == self.axis else slice(1) for axis in range(self.array.ndim)]
+        with beside(self.array):
+            return may_be_coarse(move(self.array[tuple(first)], None))
 
     def _has_wide_integers(self) -> bool:
         return is_wide(self.array.dtype)

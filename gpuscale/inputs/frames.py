@@ -1,6 +1,7 @@
 """pandas, Polars and PyArrow frames and series, through narwhals. Columns stay columns."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import narwhals as nw
@@ -14,19 +15,20 @@ from gpuscale.inputs.columnar import (
     column_values,
     replace_columns,
     select_columns,
+    stored_values,
     to_matrix,
 )
 from gpuscale.inputs.dense import Dense, float_dtype
 from gpuscale.inputs.integers import is_wide
 from gpuscale.inputs.placement import apply_map
 from gpuscale.inputs.sparse import Sparse
-from gpuscale.maps import Map
+from gpuscale.maps import Map, Quantile
 from gpuscale.typing import Array
 
 
 def _feature_names(columns: list[Any]) -> np.ndarray | None:
     """scikit-learn's rule: names count if all are strings, and a mixture is an error."""
-    strings = [isinstance(name, str) for name in columns]
+    strings = [issubclass(kind, str) for kind in set(map(type, columns))]
     if all(strings):
         return np.array(columns, dtype=object)
     if any(strings):
@@ -38,11 +40,33 @@ def _feature_names(columns: list[Any]) -> np.ndarray | None:
     return None
 
 
+def _in_stored_precision(map: Map, dtypes: DTypes, common: np.dtype[Any]) -> Map:
+    """Quantiles rounded as each column was, not as their matrix is, so ties keep their rank."""
+    if not isinstance(map, Quantile) or map.inverse:
+        return map
+    narrow = {dtype for dtype in set(dtypes) if dtype.kind == "f" and dtype != common}
+    if not narrow:
+        return map
+    key = ("columns", *dtypes)
+    if key not in map.cache:
+        quantiles = map.quantiles.copy()
+        for dtype in narrow:
+            chosen = [stored == dtype for stored in dtypes]
+            quantiles[:, chosen] = map.table(quantiles.dtype, dtype)[:, chosen]
+        map.cache[key] = replace(map, quantiles=quantiles)
+    rounded: Map = map.cache[key]
+    return rounded
+
+
 class _Columns(Dense):
     """Columns of a frame, converted to `array`. `dtypes` are those they are stored in."""
 
     frame: nw.DataFrame[Any]
     dtypes: DTypes
+
+    @property
+    def labels(self) -> list[Any] | None:
+        return self.frame.columns
 
     @property
     def writable(self) -> bool:
@@ -52,16 +76,21 @@ class _Columns(Dense):
         return any(map(is_wide, set(self.dtypes)))
 
     def _stored_column(self, column: int) -> Array:
-        return self.frame[:, column].drop_nulls().to_numpy()
+        return stored_values(self.frame[:, column])
 
 
 class Series(_Columns):
-    """One unnamed feature."""
+    """One feature, whose name only messages use."""
 
     def __init__(self, original: Any, reading: Reading, series: nw.Series[Any]) -> None:
         values, dtype = column_values(series)
         self.frame, self.dtypes = series.alias("values").to_frame(), [dtype]
         super().__init__(original, reading, values)
+        self.name = series.name
+
+    @property
+    def labels(self) -> list[Any] | None:
+        return [self.name] if self.name else None
 
 
 class Frame(_Columns):
@@ -76,27 +105,32 @@ class Frame(_Columns):
             raise ValueError("A frame's features are its columns: leave channel_axis at None.")
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        map = _in_stored_precision(map, self.dtypes, self.array.dtype)
         # Columns of several dtypes or buffers were gathered in a copy, which can hold the result.
-        gathered = not self.frame.implementation.is_pandas_like() or len(set(self.dtypes)) > 1
-        if gathered and self.array.dtype == self.result_dtype and self.array.flags.writeable:
+        memory, is_pandas = self.array.flags, self.frame.implementation.is_pandas_like()
+        gathered = memory.owndata or not is_pandas or len(set(self.dtypes)) > 1
+        if gathered and memory.writeable and self.array.dtype == self.result_dtype:
             block = self.as_block(self.array)
-            return self.array, apply_map(map, block, block, self.reading.device, check)
+            flags = apply_map(map, block, block, self.reading.device, check, self._reread)
+            return self.array, flags
         return super().apply(map, copy, check)
+
+    def _reread(self) -> Array:
+        return self.as_block(to_matrix(self.frame)[0])
 
 
 class Selection(Frame):
     """The named columns of a frame. The result is the frame, with those columns replaced."""
 
     def __init__(self, original: Any, reading: Reading, whole: nw.DataFrame[Any]) -> None:
-        places = {name: place for place, name in enumerate(whole.columns)}
-        wanted = reading.columns or ()
-        if missing := [name for name in wanted if name not in places]:
-            raise ValueError(f"X lacks {missing}, which the 'columns' parameter names.")
-        super().__init__(
-            original, reading, select_columns(whole, [places[name] for name in wanted])
-        )
+        super().__init__(original, reading, select_columns(whole, reading.columns or ()))
         self.whole = whole
-        self.frame_columns = np.fromiter(places, object)
+        self.frame_columns = np.fromiter(whole.columns, object)
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        """Integers come back as float64, even beside a narrower float."""
+        return np.result_type(*map(float_dtype, set(self.dtypes)))
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         out, flags = super().apply(map, copy, check)
@@ -104,7 +138,15 @@ class Selection(Frame):
             values.astype(float_dtype(dtype), copy=False)
             for values, dtype in zip(out.T, self.dtypes, strict=True)
         ]
-        return replace_columns(self.whole, self.frame, columns), flags
+        result = replace_columns(self.whole, self.frame, columns)
+        if _is_record_batch(self.original):
+            (result,) = result.combine_chunks().to_batches()
+        return result, flags
+
+
+def _is_record_batch(X: Any) -> bool:
+    """Parquet readers give these, and narwhals takes only tables."""
+    return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
 
 
 def _is_all_sparse(frame: Any) -> bool:
@@ -113,10 +155,15 @@ def _is_all_sparse(frame: Any) -> bool:
     return fills == {0}
 
 
+def wrap(X: Any) -> Any:
+    """X in narwhals, if it is a frame or a series."""
+    if _is_record_batch(X):
+        X = sys.modules["pyarrow"].Table.from_batches([X])
+    return nw.from_native(X, allow_series=True, pass_through=True)
+
+
 def read_frame(X: Any, reading: Reading) -> Data | None:
-    if isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ())):
-        X = sys.modules["pyarrow"].Table.from_batches([X])  # What Parquet readers give.
-    wrapped = nw.from_native(X, allow_series=True, pass_through=True)
+    wrapped = wrap(X)
     if isinstance(wrapped, nw.Series):
         return Series(X, reading, wrapped)
     if isinstance(wrapped, nw.DataFrame):

@@ -1,31 +1,48 @@
 """Integers beyond 2**53, which float64 rounds. Most columns lose nothing that shows."""
 
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gpuscale.errors import BadColumnError
-from gpuscale.summaries import Extrema
-from gpuscale.typing import Array
+from gpuscale.typing import Array, Floats
 
 VISIBLE_SHARE = 1e-5
 """A rounding step of more than this share of a column's range shows in the scaled values."""
 
 
 def is_wide(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "iu" and dtype.itemsize == 8
+    """Whether a dtype can hold integers that float64 cannot."""
+    return dtype.kind in "iuO" and dtype.itemsize == 8
 
 
-def coarse_columns(extrema: Extrema) -> list[int]:
+def may_be_coarse(row: np.ndarray) -> bool:
+    """All of a coarse column's values are huge, so one row clears most data without a pass."""
+    return not (abs(row.astype(np.float64)) < 2.0**52).all()
+
+
+def _exact(values: Array) -> Array:
+    """A coarse column of objects as Python's integers, without its missing values."""
+    if values.dtype.kind != "O":
+        return values
+    numbers: list[Any] = [x for x in values.flat if isinstance(x, Real | Decimal) and x == x]
+    return np.array(list(map(int, numbers)), object)
+
+
+def coarse_columns(low: Floats, high: Floats) -> list[int]:
     """The columns whose range is only a few float64 steps of more than 1."""
-    size = np.maximum(-extrema.minimum, extrema.maximum)
-    visible = np.spacing(size) > VISIBLE_SHARE * extrema.maximum - VISIBLE_SHARE * extrema.minimum
+    size = np.maximum(-low, high)
+    with np.errstate(all="ignore"):
+        visible = np.spacing(size) > VISIBLE_SHARE * high - VISIBLE_SHARE * low
     return [int(column) for column in np.flatnonzero((size >= 2.0**53) & visible)]
 
 
 def require_resolution(values: Array, column: int) -> None:
     """Refuse a coarse column of integers, unless it is constant or float64 holds it exactly."""
-    if values.dtype.kind not in "iu":
+    values = _exact(values)
+    if not (is_wide(values.dtype) and values.size):
         return
     low, high = int(values.min()), int(values.max())
     step = int(np.spacing(float(max(-low, high))))
@@ -40,13 +57,16 @@ def require_resolution(values: Array, column: int) -> None:
 
 def witnesses(values: Array) -> Array:
     """The few of a column's values that decide `require_resolution`, for batches to merge."""
-    least_round = (values & -values).argmin() if values.dtype.kind in "iu" else 0
+    values = _exact(values)
+    if not values.size:
+        return np.array([], object)
+    least_round = (values & -values).argmin() if is_wide(values.dtype) else 0
     return values[[int(values.argmin()), int(values.argmax()), int(least_round)]]
 
 
 def require_resolution_of(suspects: dict[int, np.ndarray]) -> None:
     """Check a whole data set, by the `witnesses` of the columns that every batch doubted."""
     for column, values in suspects.items():
-        low, high = values[:2, None].astype(np.float64)
-        if coarse_columns(Extrema(len(values), np.zeros(1, bool), low, high)):
+        ends = values.astype(np.float64)
+        if coarse_columns(ends[:1], ends[1:2]):
             require_resolution(values, column)

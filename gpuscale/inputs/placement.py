@@ -1,5 +1,7 @@
 """Runs a block where dispatch says, wherever the block lives."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpuscale.backends.base import Flags
@@ -32,11 +34,21 @@ def source_of(block: Array, weights: Array | None, device: str, work: Work) -> S
     return MemorySource(Part(backend_for(gpu), move(block, gpu), weights))
 
 
-def apply_map(map: Map, block: Array, out: Array, device: str, check: bool) -> Flags:
-    """Write the mapped block to `out`, which lives beside it, or is the block itself."""
+def apply_map(
+    map: Map,
+    block: Array,
+    out: Array,
+    device: str,
+    check: bool,
+    reread: Callable[[], Array] | None = None,
+) -> Flags:
+    """Write the mapped block to `out`, which lives beside it, or is the block itself.
+
+    A block is checked before it is overwritten, unless `reread` can give its values again.
+    """
     home = home_of(block)
     gpu = choose(device, home, block.nbytes, work_of(map))
-    if check and out is block:
+    if check and out is block and reread is None:
         _raise_for_bad_input(map, block, device)
     if gpu == home:
         flags = backend_for(gpu).apply(map, block, out, check)
@@ -47,7 +59,7 @@ def apply_map(map: Map, block: Array, out: Array, device: str, check: bool) -> F
     else:
         flags = _apply_away(map, move(block, gpu), out, check)
     if flags and Flags.BAD_INPUT in flags:
-        _raise_for_bad_input(map, block, device)
+        _raise_for_bad_input(map, block if reread is None else reread(), device)
     return flags
 
 

@@ -122,7 +122,8 @@ class Sparse(Data):
         source = SparseSource(Part(self.backend, block, weights))
         stored, _ = self._stored
         if stored.data.dtype.kind in "iu" and _reaches(block.data, 2.0**53):
-            for column in coarse_columns(source.extrema()):
+            extrema = source.extrema()
+            for column in coarse_columns(extrema.minimum, extrema.maximum):
                 with beside(stored.data):
                     require_resolution(stored.data[stored.coordinates()[1] == column], column)
         return source

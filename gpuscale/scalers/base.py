@@ -30,7 +30,13 @@ from gpuscale.inputs.batches import Batches
 from gpuscale.inputs.plain import apply_plain
 from gpuscale.inputs.readers import host_array, read
 from gpuscale.maps import Map
-from gpuscale.scalers.features import check_features, column_names, in_container, wants_frame
+from gpuscale.scalers.features import (
+    check_features,
+    column_names,
+    in_container,
+    require_frame,
+    wants_frame,
+)
 from gpuscale.sources.base import Source
 from gpuscale.sources.ranks import Ranks, TorchRanks
 from gpuscale.typing import Floats
@@ -64,6 +70,12 @@ def _defaults(cls: type) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
 
 
+def _content(value: Any) -> bytes | None:
+    if value is None:
+        return None
+    return (value if type(value) is np.ndarray else host_array(value)).tobytes()
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Plan:
     """What repeated transforms reuse, until an attribute is assigned or a vector is edited."""
@@ -73,8 +85,7 @@ class _Plan:
     n_features: int | None
     is_plain: bool
     """Whether a 2-D array needs no check but for its width."""
-    vectors: list[np.ndarray]
-    contents: list[bytes]
+    contents: list[bytes | None]
 
 
 # `in_container` does the work of scikit-learn's wrapper, which cannot match columns by name.
@@ -97,6 +108,8 @@ class Transformer(  # type: ignore[call-arg]
     _map_attributes: ClassVar[tuple[str, ...]] = ()
     """The per-feature vectors that `_build_map` reads. Edits in place are noticed in these."""
     _takes_vectors: ClassVar[bool] = True
+    # Most of scikit-learn's scalers lack `copy` here, so routing it past them must not raise.
+    __metadata_request__transform: ClassVar[dict[str, Any]] = {"copy": False}
 
     copy: bool
     device: str
@@ -246,7 +259,7 @@ class Transformer(  # type: ignore[call-arg]
         if frame_columns is None:
             return np.asarray(super().get_feature_names_out(input_features))
         names = np.array(frame_columns if input_features is None else input_features, dtype=object)
-        if not set(self.columns) <= set(names):
+        if not set(column_names(self.columns) or ()) <= set(names):
             raise ValueError("input_features lacks names that the 'columns' parameter has.")
         return names
 
@@ -295,8 +308,7 @@ class Transformer(  # type: ignore[call-arg]
         self._check_fit_input(data)  # Only now is it known what batches hold.
         fitted["backend_"] = source.backend_name
         if not resume:
-            if self.columns is not None and data.frame_columns is None:
-                raise ValueError("The 'columns' parameter needs X to be a frame.")
+            require_frame(data)
             fitted["n_features_in_"] = data.n_features
             optional = {"feature_names_in_": data.names, "_frame_columns": data.frame_columns}
             for name, value in optional.items():
@@ -341,17 +353,15 @@ class Transformer(  # type: ignore[call-arg]
             self._validate_params()
             state["_plans"] = {}
         plan: _Plan | None = state["_plans"].get(inverse)
-        if plan is None or plan.contents != [vector.tobytes() for vector in plan.vectors]:
+        contents = [_content(state.get(name)) for name in self._map_attributes]
+        if plan is None or plan.contents != contents:
             map = self._build_map()
-            values = (state.get(name) for name in self._map_attributes)
-            vectors = [value for value in values if isinstance(value, np.ndarray)]
             plan = state["_plans"][inverse] = _Plan(
                 dataclasses.replace(map, inverse=True) if inverse else map,
                 self._reading(),
                 self._width(),
                 self.channel_axis is None and "feature_names_in_" not in state,
-                vectors,
-                [vector.tobytes() for vector in vectors],
+                contents,
             )
         return plan
 
@@ -379,6 +389,11 @@ class Transformer(  # type: ignore[call-arg]
         super().__setattr__(name, value)
         self.__dict__.pop("_plans", None)
 
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name.endswith("_"):
+            self.__dict__.pop("_plans", None)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plans"}
 
@@ -392,6 +407,8 @@ class Transformer(  # type: ignore[call-arg]
 
 class Scaler(Transformer):
     """A transformer of each feature by itself, which can be undone."""
+
+    __metadata_request__inverse_transform: ClassVar[dict[str, Any]] = {"copy": False}
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
         """Undo the scaling. A value that has no preimage gives NaN and a warning.

@@ -1,6 +1,7 @@
 """Feature counts, names and output containers, by scikit-learn's rules and in its words."""
 
 import warnings
+from collections.abc import Set
 from typing import Any
 
 import narwhals as nw
@@ -19,7 +20,9 @@ def column_names(columns: Any) -> tuple[Any, ...] | None:
     if columns is None:
         return None
     names = tuple(columns.tolist() if isinstance(columns, np.ndarray) else columns)
-    if not names or len(set(names)) < len(names):
+    # A set's order differs between processes, and a mask would pass for the names 0 and 1.
+    is_mask = any(isinstance(name, bool | np.bool_) for name in names)
+    if not names or len(set(names)) < len(names) or is_mask or isinstance(columns, Set):
         raise ValueError(f"The 'columns' parameter must list distinct names. Got {columns!r}.")
     return names
 
@@ -29,11 +32,18 @@ def _listed(title: str, names: set[str]) -> str:
     return f"{title}:\n" + "".join(f"- {name}\n" for name in shown) if names else ""
 
 
+def require_frame(data: Data) -> None:
+    if data.reading.columns is not None and data.frame_columns is None:
+        raise ValueError("The 'columns' parameter needs X to be a frame.")
+
+
 def check_features(scaler: Any, data: Data, n_features: int | None, warn: bool = True) -> None:
     """Hold data to the fitted names and count. `warn` is for names on one side only."""
     fitted, given = getattr(scaler, "feature_names_in_", None), data.names
     name = type(scaler).__name__
-    if fitted is not None and given is not None:
+    if n_features is None and data.reading.columns is not None:
+        require_frame(data)  # Without a fit, nothing else says which columns an array holds.
+    elif fitted is not None and given is not None:
         if not np.array_equal(fitted, given):
             unseen = _listed("Feature names unseen at fit time", set(given) - set(fitted))
             missing = _listed(

@@ -48,6 +48,7 @@ class Normalizer(Transformer):
         "norm": [StrOptions({"l1", "l2", "max"})],
     }
     _takes_vectors = False
+    __metadata_request__transform: ClassVar = {"copy": None}
 
     def __init__(
         self,

@@ -63,6 +63,8 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         "ddof": [Interval(Real, 0, None, closed="left")],
     }
     _map_attributes = ("mean_", "scale_")
+    __metadata_request__transform: ClassVar = {"copy": None}
+    __metadata_request__inverse_transform: ClassVar = {"copy": None}
 
     _moments: Moments | None = None
     """What the attributes lose: the mean's low part, and a deviation whose square overflows."""

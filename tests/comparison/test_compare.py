@@ -124,3 +124,28 @@ def test_example_draws_the_guides_picture(tmp_path):
     picture = tmp_path / "picture.png"
     assert "column area error" in output_of("-m", "examples.choosing", str(picture))
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_column_that_is_not_numbers_does_not_hide_the_others():
+    frame = pd.DataFrame({"who": "me", "id": 2**60 + np.arange(300), 7: X[:, 0]})
+    frame["when"] = pd.date_range("2020", periods=300)
+    rows = by_name(gs.compare(frame))
+    for scaler in "unscaled", "standard", "L2 normalizer":
+        assert "not real numbers" in rows["who", scaler].reason
+        assert "not real numbers" in rows["when", scaler].reason
+        assert "cannot tell apart" in rows["id", scaler].reason
+        assert rows[7, scaler].reason is None
+    assert "not real numbers" in gs.compare(frame[["who"]]).rows[-1].reason
+    assert "cannot tell apart" in gs.compare(frame["id"].to_numpy()).rows[0].reason
+
+
+def test_infinity_beside_huge_integers_is_a_row_too():
+    rows = gs.compare([[np.inf, 2**60 + 1], [1.0, 2**60 + 2]], {}).rows
+    assert "infinity" in rows[0].reason
+    assert "cannot tell apart" in rows[1].reason
+
+
+@pytest.mark.parametrize("scalers", [[gs.MinMaxScaler()], {"class": gs.MinMaxScaler}])
+def test_scalers_must_be_a_dict_of_ours(scalers):
+    with pytest.raises(TypeError, match="dict from labels"):
+        gs.compare(X, scalers)

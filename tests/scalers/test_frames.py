@@ -8,8 +8,9 @@ import scipy.sparse
 from sklearn.pipeline import make_pipeline
 
 import gpuscale as gs
+from gpuscale.inputs.columnar import TALL
 from gpuscale.inputs.readers import as_array
-from tests.scalers.oracles import COLUMNWISE, assert_close, make, skewed
+from tests.scalers.oracles import COLUMNWISE, EVERY, assert_close, make, skewed
 
 nan = np.nan
 PEOPLE = {"name": ["a", None, "c"], "age": [20, None, 60], "id": [7, 8, 9], "pay": [1.0, 5.0, None]}
@@ -173,3 +174,73 @@ def test_set_output_takes_gpu_data_but_not_images(cupy):
     assert scaler.fit_transform(cupy.asarray([[2.0], [4.0]]))["x0"].tolist() == [0.5, 1]
     with pytest.raises(ValueError, match="features in its columns"):
         scaler.set_params(channel_axis=0).fit_transform(np.eye(2))
+
+
+@pytest.mark.parametrize("rows", [3, TALL + 1])
+def test_mixed_columns_of_any_height(frame, rows):
+    count = np.arange(rows)
+    values = {"flag": [True, None] + [False] * (rows - 2), "n": count, "x": count + 0.5}
+    want = np.column_stack([[1, nan] + [0] * (rows - 2), count / count[-1], count / count[-1]])
+    assert_close(gs.minmax_scale(frame(values)), want)
+    plain = pd.DataFrame({"n": count}).assign(x=count + 0.5, y=count * 2.0)
+    for X in plain, plain[["x", "y"]], pd.DataFrame(plain.to_numpy()):
+        before = X.copy()
+        assert_close(gs.minmax_scale(X)[:, :2], want[:, 1:])
+        pd.testing.assert_frame_equal(X, before)
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_a_transform_names_the_bad_column_among_mixed_ones(kind, device):
+    X = pd.DataFrame({"n": [1, 2, 4], "x": [1.5, 2, 3]})
+    scaler = make(kind, device=device).fit(X)
+    with pytest.raises(ValueError, match="infinity in column 'x'"):
+        scaler.transform(X.assign(x=[1, np.inf, 2]))
+
+
+def test_errors_use_a_series_name_and_numeric_labels():
+    with pytest.raises(ValueError, match="infinity in column 'pay'"):
+        gs.scale(pd.Series([1, np.inf], name="pay"))
+    with pytest.raises(ValueError, match="infinity in column '2021'"):
+        gs.StandardScaler().fit_batches([pd.DataFrame({2020: [1.0], 2021: [np.inf]})])
+
+
+def test_integers_beside_a_narrow_float_keep_float64_accuracy(frame):
+    X = frame({"n": np.uint8([1, 5, 2]), "x": np.float32([1.5, 2, 3])})
+    Z = gs.StandardScaler(columns=["n", "x"]).fit_transform(X)
+    assert_close(dict(contents(Z))["n"], gs.scale([1, 5, 2]))
+
+
+def test_ties_keep_their_rank_in_a_narrower_column(device):
+    X = pd.DataFrame({"tied": [0, 0.1, 0.1, 0.1, 1], "n": range(5)})
+    scaler = gs.QuantileTransformer(n_quantiles=5, device=device).fit(X)
+    assert_close(scaler.transform(X.astype({"tied": np.float32})), scaler.transform(X))
+
+
+def test_the_frame_keeps_its_class_and_metadata():
+    class Tagged(pd.DataFrame):
+        _metadata = ["tag"]  # noqa: RUF012
+        _constructor = property(lambda self: Tagged)
+
+    X, scaler = Tagged(PEOPLE), gs.MinMaxScaler(columns=["age"])
+    X.tag, X.attrs = "survey", {"year": 2020}
+    Z = scaler.fit_transform(X)
+    assert (type(Z), Z.tag, Z.attrs) == (Tagged, "survey", {"year": 2020})
+    batch = pytest.importorskip("pyarrow").record_batch(PEOPLE)
+    assert scaler.inverse_transform(scaler.transform(batch)).to_pydict() == PEOPLE
+    assert type(scaler.transform(batch)) is type(batch)
+
+
+@pytest.mark.filterwarnings("error")
+def test_columns_hold_without_a_fit():
+    scaler = gs.Normalizer(columns=["a", "b"])
+    assert_close(scaler.transform(pd.DataFrame({"a": [3], "b": [4], "c": [9]})), [0.6, 0.8, 9])
+    with pytest.raises(ValueError, match="needs X to be a frame"):
+        scaler.transform([[3, 4, 9]])
+
+
+def test_polars_columns_that_are_no_plain_numbers():
+    pl = pytest.importorskip("polars")
+    for values in [{"x": 1, "y": 2}], pl.Series([[1, 2]], dtype=pl.Array(pl.Int8, 2)):
+        with pytest.raises(ValueError, match="not real numbers.* in column 'odd'"):
+            gs.scale(pl.DataFrame({"odd": values}))
+    assert_close(gs.scale(pl.DataFrame({"wide": [2**70, None, 2**71]})), [-1, nan, 1])

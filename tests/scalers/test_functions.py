@@ -70,3 +70,12 @@ def test_divisors_stay_on_the_gpu(cupy):
 def test_an_axis_that_makes_no_sense_is_refused(X, params, message):
     with pytest.raises(ValueError, match=message):
         gs.scale(X, **params)
+
+
+def test_errors_along_the_other_axis_name_the_row():
+    X = skewed()
+    X[7, 2] = np.inf
+    with pytest.raises(ValueError, match="infinity in row 7"):
+        gs.scale(X, axis=1)
+    with pytest.raises(ValueError, match="infinity in row 7"):
+        gs.normalize(X, axis=0)

@@ -1,6 +1,9 @@
 """Data on which the textbook arithmetic goes wrong, held to exact answers."""
 
+from decimal import Decimal
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpuscale as gs
@@ -63,6 +66,29 @@ def test_int8_and_int64_are_read_as_they_are(device):
 def test_integers_that_float64_would_merge_are_refused(values, device):
     with pytest.raises(ValueError, match="cannot tell apart in column 1.*Subtract"):
         gs.MinMaxScaler(device=device).fit(np.column_stack([GAPS, values]))
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        list,
+        lambda rows: np.array(rows, object),
+        lambda rows: np.ma.masked_equal(np.array(rows, object), None),
+        lambda rows: pd.DataFrame(rows, dtype=object),
+        lambda rows: pd.DataFrame([[x and Decimal(x) for x in row] for row in rows]),
+    ],
+    ids=["list", "objects", "masked", "frame", "decimals"],
+)
+@pytest.mark.parametrize("start", [2**60, -(2**70)])
+def test_python_integers_are_not_merged_either(container, start):
+    rows = [[0.5, start + 1], [1.5, None], [2.5, start + 2]]
+    for some in rows, rows[::2], rows[1:] + rows[:1]:
+        with pytest.raises(ValueError, match="cannot tell apart in column 1"):
+            gs.MinMaxScaler().fit(container(some))
+    with pytest.raises(ValueError, match="cannot tell apart in column 1"):
+        gs.MinMaxScaler().fit_batches([container([row]) for row in rows])
+    fine = [[start + 1, start + 1], [start + 1, 2 * start + 1]]
+    assert_close(abs(gs.scale(container(fine))), [[0, 1], [0, 1]])
 
 
 @pytest.mark.parametrize(

@@ -133,3 +133,10 @@ def test_masked_values_are_missing_and_stay_masked(dtype):
 
 def test_masked_infinity_is_no_error():
     assert gs.MaxAbsScaler().fit(np.ma.masked_invalid([2.0, np.inf])).scale_ == 2
+
+
+def test_a_sliding_window_is_not_scaled_in_place():
+    series = np.arange(6.0)
+    windows = np.lib.stride_tricks.sliding_window_view(series, 3, writeable=True)
+    assert_close(gs.minmax_scale(windows, copy=False), np.arange(4).repeat(3) / 3)
+    assert series.tolist() == list(range(6))

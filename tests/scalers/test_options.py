@@ -4,8 +4,10 @@ import copy
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.exceptions import NotFittedError
 
 import gpuscale as gs
 from tests.scalers.oracles import assert_close, make, skewed
@@ -78,6 +80,19 @@ def test_changed_attributes_take_effect(kind, names, formula, device):
             assert_close(scaler.transform(X), formula(scaler))
         setattr(by_hand, name, value)
     assert_close(by_hand.transform(X), formula(scaler))
+
+
+def test_attributes_changed_in_other_ways_take_effect():
+    scaler = gs.MaxAbsScaler().fit(X)
+    scaler.transform(X)
+    vars(scaler).update(scale_=pd.Series([2.0, 2, 2]))
+    assert_close(scaler.transform(X), X / 2)
+    scaler.scale_[1] = 4
+    assert_close(scaler.transform(X), X / [2, 4, 2])
+    for name in [name for name in vars(scaler) if name.endswith("_")]:
+        delattr(scaler, name)
+    with pytest.raises(NotFittedError):
+        scaler.transform(X)
 
 
 def test_partial_fit_continues_from_assigned_statistics():

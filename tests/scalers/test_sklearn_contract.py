@@ -33,6 +33,7 @@ SAME = [
     ("RobustScaler", {"with_scaling": False}),
     ("RobustScaler", {"with_centering": False, "with_scaling": False}),
     ("Normalizer", {"norm": "l1"}),
+    ("QuantileTransformer", {"n_quantiles": 1}),
     ("QuantileTransformer", {"n_quantiles": 11}),
     ("QuantileTransformer", {"n_quantiles": 11, "subsample": 20, "random_state": 5}),
 ]
@@ -138,6 +139,21 @@ def test_weights_are_routed_through_a_pipeline():
         ridge = Ridge().set_fit_request(sample_weight=False)
         make_pipeline(scaler, ridge).fit(X, X[:, 0], sample_weight=weights)
     assert_close(scaler.mean_, np.average(X, axis=0, weights=weights))
+
+
+def test_copy_is_routed_past_scalers_that_lack_it_in_scikit_learn():
+    with sklearn.config_context(enable_metadata_routing=True):
+        first = gs.StandardScaler().set_transform_request(copy=True)
+        pipeline, X = make_pipeline(first, gs.MinMaxScaler()).fit(skewed()), skewed()
+        assert_close(pipeline.transform(X, copy=False), gs.minmax_scale(skewed()))
+    assert_close(X, gs.scale(skewed()))
+
+
+@pytest.mark.parametrize("name", [name for name in SHARED if name.islower()])
+@pytest.mark.filterwarnings("ignore:n_quantiles")
+def test_functions_follow_the_global_output_setting_where_scikit_learns_do(name):
+    with sklearn.config_context(transform_output="pandas"):
+        assert type(getattr(gs, name)(skewed())) is type(getattr(preprocessing, name)(skewed()))
 
 
 @pytest.mark.parametrize("method", ["fit", "partial_fit", "fit_transform"])

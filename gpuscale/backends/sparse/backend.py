@@ -168,8 +168,9 @@ class SparseBackend(Backend):
         xp, precision = block.xp, map.precision(out.dtype, out.dtype)
         key = ("sparse", precision, home_of(out))
         if key not in map.cache:
-            shrink, _, _, scale = map.table(precision)
-            map.cache[key] = None if (shrink == 1).all() else xp.asarray(shrink), xp.asarray(scale)
+            # Not `map.table`: with a million features, its rows for the centre cost too much.
+            shrink = None if np.all(map.shrink == 1) else xp.asarray(map.shrink, precision)
+            map.cache[key] = shrink, xp.asarray(map.scale, precision)
         ops, (shrink, scale) = formulas.Ops(xp), map.cache[key]
 
         def work(run: Run) -> Flags:

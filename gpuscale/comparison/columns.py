@@ -1,0 +1,57 @@
+"""The columns to compare, each read by itself so that a bad one does not hide the others."""
+
+from typing import Any, TypeAlias
+
+import narwhals as nw
+import numpy as np
+
+from gpuscale.backends.dispatch import move
+from gpuscale.errors import BadColumnError
+from gpuscale.inputs.base import Reading
+from gpuscale.inputs.columnar import select_columns
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.frames import Series, wrap
+from gpuscale.inputs.integers import coarse_columns
+from gpuscale.inputs.readers import read
+from gpuscale.scalers.features import require_frame
+
+Name: TypeAlias = str | int
+Column: TypeAlias = np.ndarray | BadColumnError
+
+
+def read_columns(X: Any, reading: Reading) -> dict[Name, Column]:
+    """Each column's values on the host, or why they are not numbers that float64 holds."""
+    frame = wrap(X)
+    if isinstance(frame, nw.DataFrame) and frame.columns:
+        if reading.columns is not None:
+            frame = select_columns(frame, reading.columns)
+        return {series.name: _read_series(series, reading) for series in frame.iter_columns()}
+    data = read(X, reading)
+    if not isinstance(data, Dense):
+        raise TypeError(
+            f"compare needs dense data in memory, not {type(X).__name__}: pass some of its rows "
+            "or columns as an array."
+        )
+    require_frame(data)
+    return dict(zip(data.labels or range(data.n_features), _columns_of(data), strict=True))
+
+
+def _read_series(series: nw.Series[Any], reading: Reading) -> Column:
+    try:
+        return _columns_of(Series(series.to_native(), reading, series))[0]
+    except BadColumnError as error:
+        return error
+
+
+def _columns_of(data: Dense) -> list[Column]:
+    with data.scope():
+        block = move(data.as_block(data.array), None)
+    columns: list[Column] = [block[:, place].ravel() for place in range(data.n_features)]
+    low, high = (end.reduce(block, (0, 2)).astype(np.float64) for end in (np.fmin, np.fmax))
+    for place in coarse_columns(low, high):
+        try:
+            with data.scope():
+                data.check_integers(place)
+        except BadColumnError as error:
+            columns[place] = error
+    return columns
