@@ -66,6 +66,11 @@ class Map:
         narrow = fits_float32(source) and fits_float32(result) and self.suits_float32
         return FLOAT32 if narrow else FLOAT64
 
+    @property
+    def needs_positive(self) -> bool:
+        """Whether x + offset must be above zero. The table then starts with the offset's parts."""
+        return False
+
     def check(self, extrema: Extrema) -> None:
         """Raise for the first column whose finite values the map does not take."""
 
@@ -148,8 +153,12 @@ class Log(Map):
         anchor = split(*unit_anchor(self.offset, self.offset_low), precision)
         return np.array([*offset, *anchor, np.full_like(self.offset, self.gain)], precision)
 
+    @property
+    def needs_positive(self) -> bool:
+        return not self.inverse
+
     def check(self, extrema: Extrema) -> None:
-        if not self.inverse:
+        if self.needs_positive:
             _require_positive(extrema, self.offset, self.offset_low, "The logarithm")
 
 
@@ -196,8 +205,12 @@ class Power(Map):
         with np.errstate(over="ignore"):
             return np.array([*offset, at_zero, *sides.reshape(-1, len(self.offset))], precision)
 
+    @property
+    def needs_positive(self) -> bool:
+        return self.sides == 1 and not self.inverse
+
     def check(self, extrema: Extrema) -> None:
-        if self.sides == 1 and not self.inverse:
+        if self.needs_positive:
             _require_positive(extrema, self.offset, self.offset_low, "The Box-Cox transformation")
 
 

@@ -49,7 +49,7 @@ constexpr float LARGEST_EXPONENT = 12;
 template <class Value, bool INVERSE> struct Log {
   using Real = Value;
   using Wide = Log<double, INVERSE>;
-  static constexpr int BLOCKS = 3;
+  static constexpr int BLOCKS = 2;
   LogAxis<Real> axis;
   Divisor<Real> gain;
 

@@ -1,7 +1,7 @@
 // Count, mean and sum of squared deviations of each column, through the skeleton in reduce.cuh.
 //
 // Sums are in float64 for every input: three float64 instructions a value hide behind the memory
-// traffic of a data-centre card, and no square of a float32 overflows.
+// traffic of a data-centre card, and the square of a float32 cannot overflow.
 #include "reduce.cuh"
 
 // Stands for squares that underflowed, which the host must tell from a constant column.

@@ -8,7 +8,7 @@ enum Norm { L1, L2, MAX };
 template <class Real, Norm NORM> struct ScaledSum {
   static constexpr int MANTISSA = is_float<Real> ? 23 : 52, TOP_EXPONENT = is_float<Real> ? 254 : 2046;
   Bits<Real> largest = 0;  // as bits, |x| orders like an integer, with infinity and NaN on top
-  Real sum = 0;
+  Real sum = 0, excess = 0;  // Kahan's, since a long row is added in many parts
 
   __device__ static Bits<Real> magnitude(Real x) { return bits_of(x) & ~Bits<Real>(0) >> 1; }
   __device__ static int exponent(Bits<Real> bits) { return min(int(bits >> MANTISSA), TOP_EXPONENT - 1); }
@@ -19,6 +19,7 @@ template <class Real, Norm NORM> struct ScaledSum {
   __device__ void raise_to(Bits<Real> larger) {
     const Real ratio = power_of_two(TOP_EXPONENT / 2 + exponent(largest) - exponent(larger));
     sum *= NORM == L2 ? ratio * ratio : ratio;
+    excess *= NORM == L2 ? ratio * ratio : ratio;
     largest = larger;
   }
 
@@ -30,7 +31,10 @@ template <class Real, Norm NORM> struct ScaledSum {
     Real part = 0;
 #pragma unroll
     for (Real x : values) part = NORM == L2 ? fma(scaled(x), scaled(x), part) : part + fabs(scaled(x));
-    sum += part;
+    part -= excess;
+    const Real total = sum + part;
+    excess = (total - sum) - part;
+    sum = total;
   }
 
   // The norm of the scaled values: 1 for a row of zeros, and NaN for one that is not finite.

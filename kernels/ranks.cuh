@@ -55,7 +55,7 @@ template <class Value, bool INVERSE, bool NORMAL, class Offset> struct Ranks {
     const Real per_gap = quick_reciprocal(upper - lower), middle = ties > 1 ? Real(ties - 1) / 2 : 0;
 
     const int index = knots.index(offset);
-    const Real below = fma(x - lower, per_gap, index - middle);
+    const Real reached = fma(x - lower, per_gap, index - middle), below = reached > index + 1 ? index + 1 : reached;
     const Divisor<Real> steps(count - 1);
     if (!NORMAL) return steps.divide(below);
     // From the nearer end: a rank near 1 has too few digits left for its score.
@@ -79,7 +79,7 @@ template <class Value, bool INVERSE, bool NORMAL, class Offset> struct Ranks {
       rank = fabs(z) >= limit ? 0 : erfc(fabs(z) * Real(0.7071067811865476)) / 2;
     }
     const Real position = rank * (count - 1);
-    const int index = position, next = index < count - 1 ? index + 1 : index;
+    const int index = min(int(position), count - 1), next = index < count - 1 ? index + 1 : index;
     const Real fraction = fma(rank, Real(count - 1), -Real(index));
     const Real from = knot(knots.row(from_top ? count - 1 - index : index));
     const Real to = knot(knots.row(from_top ? count - 1 - next : next));

@@ -27,6 +27,7 @@ def statistics():
         pair.power_sums(sides=1, precise=False)
         pair.power_sums(sides=2, precise=False)
         pair.take_rows()
+        pair.cuda.check(MAPS["affine"](5), pair.device)
     pair = Pair(table(1103, 5, "f8"))
     pair.extrema()
     pair.moments()

@@ -109,15 +109,6 @@ def test_a_transform_takes_its_output_alone(cupy, name, order):
     scaler.transform(x)  # uploads the parameters
     assert memory_taken(cupy, scaler.transform, x) == x.nbytes
     scaler.set_params(copy=False).transform(x.copy(order))
-    with sklearn.config_context(assume_finite=True):
-        assert memory_taken(cupy, scaler.transform, x) == 0
-
-
-@pytest.mark.xfail(strict=True, reason="The check takes up to PARTIAL_BYTES for its extrema.")
-def test_the_check_before_a_transform_in_place_takes_no_memory(cupy):
-    x = cupy.asarray(positive(4096, 4))
-    scaler = SCALERS["standard"](copy=False).fit(x)
-    scaler.transform(x)
     assert memory_taken(cupy, scaler.transform, x) == 0
 
 

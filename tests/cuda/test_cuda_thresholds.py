@@ -30,6 +30,8 @@ OTHER_TUNING = {
     "FEW_LEVELS": 32,
     "FEW_INTERVALS": 32,
     "MANY_INTERVALS": 64,
+    "LATER_FEW": (128, 4),
+    "LATER_MANY": (256, 4),
     "PLAN_THREADS": 32,
     "FEWEST_BINS": 2048,
     "MOST_BINS": 512,

@@ -1,13 +1,16 @@
 """The backend for CuPy arrays. Work runs on the array's device, in CuPy's current stream."""
 
 import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
 
 from gpuscale.backends.base import Backend, Flags
-from gpuscale.backends.cuda import mapping, selection, statistics
+from gpuscale.backends.cuda import mapping, reduction, selection, statistics
 from gpuscale.backends.cuda.kernels import kernel
 from gpuscale.backends.cuda.layout import element_strides
 from gpuscale.maps import Map
@@ -18,9 +21,11 @@ from gpuscale.typing import Array, Counts, Floats
 class _Report(threading.local):
     """Pinned host memory that kernels write their flags to, so reading them needs no copy."""
 
-    def __init__(self) -> None:
+    @cached_property
+    def memory(self) -> tuple[int, memoryview]:
+        """Its address and words. Made on first use, since pinning starts the current device."""
         pinned = cupyx.zeros_pinned(2, np.int32)
-        self.address, self.words = pinned.ctypes.data, memoryview(pinned)
+        return pinned.ctypes.data, memoryview(pinned)
 
 
 class CudaBackend(Backend):
@@ -64,10 +69,18 @@ class CudaBackend(Backend):
         if not check:
             mapping.apply(map, block, out, device, 0)
             return Flags.NONE
-        report = self._report
-        words = report.words
+        return self._flags_of(mapping.apply, map, block, out, device)
+
+    def check(self, map: Map, block: Array) -> None:
+        # An in-place transform may take no memory, so extrema are found only to word an error.
+        with block.device:
+            if self._flags_of(reduction.screen, map, block):
+                super().check(map, block)
+
+    def _flags_of(self, launch: Callable[..., None], *arguments: Any) -> Flags:
+        address, words = self._report.memory
         words[0] = words[1] = 0
-        mapping.apply(map, block, out, device, report.address)
-        cupy.cuda.get_current_stream(device).synchronize()
+        launch(*arguments, address)
+        cupy.cuda.get_current_stream().synchronize()
         raised = words[0] | words[1]
         return Flags(raised) if raised else Flags.NONE

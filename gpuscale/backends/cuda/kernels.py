@@ -1,6 +1,7 @@
 """Finds, compiles and launches the sources in `kernels/`."""
 
 import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,8 +39,8 @@ def directory() -> Path:
 
 
 @cache
-def source(*files: str) -> str:
-    """Sources with our own headers written in, since CuPy's cache does not see them change."""
+def source(file: str) -> str:
+    """A source with our own headers written in, since CuPy's cache does not see them change."""
     seen: set[str] = set()
 
     def expand(name: str) -> str:
@@ -49,7 +50,7 @@ def source(*files: str) -> str:
         text = (directory() / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
         return re.sub(r'^#include "(.+)"$', lambda match: expand(match[1]), text, flags=re.M)
 
-    return "".join(map(expand, files))
+    return expand(file)
 
 
 @cache
@@ -140,7 +141,8 @@ def kernel(device: int, file: str, name: str, *arguments: object) -> Kernel:
     return Kernel(file, template(name, *arguments), device)
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Launch:
     """A map's kernel with all but the addresses settled."""
 
     kernel: Kernel

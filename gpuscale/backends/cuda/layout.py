@@ -21,6 +21,12 @@ def power_of_two(at_least: float) -> int:
 
 
 def element_strides(array: Array) -> Triple:
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        if size > 1 and stride % array.itemsize:
+            raise ValueError(
+                f"X has strides of {stride} bytes, but a GPU can read {array.dtype} values only "
+                f"at multiples of {array.itemsize} bytes."
+            )
     outer, feature, inner = (stride // array.itemsize for stride in array.strides)
     return outer, feature, inner
 

@@ -31,7 +31,7 @@ _REMEMBERED_LAUNCHES = 64
 
 def apply(map: Map, block: Array, out: Array, device: int, report: int) -> None:
     """A contiguous block may be (rows, features), which spares a small batch two reshapes."""
-    shape = block.shape if block.ndim == 3 else (*block.shape, 1)
+    shape: Any = block.shape if block.ndim == 3 else (*block.shape, 1)
     if block.flags.c_contiguous and out.flags.c_contiguous:
         x, z = block.data.ptr, out.data.ptr
         aligned = not (x | z) % tuning.PACK_BYTES
@@ -41,6 +41,7 @@ def apply(map: Map, block: Array, out: Array, device: int, report: int) -> None:
         launch = norm_launch(map, shape, *strides, block.dtype, out.dtype, device, 1)
         launch(block.data.ptr, out.data.ptr, None, report)
     else:
+        element_strides(block)  # refuses strides that split a value
         apply_elementwise(map, block, out, device, report)
 
 
@@ -54,7 +55,9 @@ def prepare(
     if launch is None:
         if len(launches) >= _REMEMBERED_LAUNCHES:
             launches.clear()
-        launch = launches[key] = _contiguous_launch(map, shape, source, result, device, aligned)
+        launch = _contiguous_launch(map, shape, source, result, device, aligned)
+        if isinstance(launch, Launch):  # the other kind holds the map, and would make a cycle
+            launches[key] = launch
     return launch
 
 

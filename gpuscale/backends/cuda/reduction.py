@@ -1,13 +1,14 @@
-"""Launches the column statistics of kernels/reduce.cuh and brings their results to the host."""
+"""Launches the kernels that only read a block, and brings their results to the host."""
 
 from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
-from gpuscale.backends.cuda import tuning
+from gpuscale.backends.cuda import tables, tuning
 from gpuscale.backends.cuda.kernels import Kernel, kernel
 from gpuscale.backends.cuda.layout import Geometry, Layout, ceil_div, element_strides, grid_layout
+from gpuscale.maps import FLOAT64, Map, UnitNorm
 from gpuscale.typing import Array, Floats
 
 
@@ -26,15 +27,35 @@ def reduce_columns(
     statistic: Statistic, accumulator: str, block: Array, table: np.ndarray | None = None
 ) -> Floats:
     """One read of the block. Returns the merged partials as (doubles, features)."""
-    geometry = Geometry.of_block(block)
-    pack = min(tuning.PACK_BYTES // block.itemsize, statistic.lanes)
-    if not geometry.takes_packs or block.data.ptr % (pack * block.itemsize):
-        pack = 1
-    batch = min(tuning.REDUCE_BYTES // block.itemsize, statistic.values) // pack
+    pack, batch = _batch_shape(block, statistic.lanes, statistic.values)
     summarise = kernel(
         block.device.id, statistic.file, "summarise", accumulator, block.dtype, pack, batch
     )
     return _run(statistic, summarise, block, pack, batch, table)
+
+
+def _batch_shape(block: Array, lanes: int, values: int) -> tuple[int, int]:
+    """The values in a pack, and the packs in a batch."""
+    pack = min(tuning.PACK_BYTES // block.itemsize, lanes)
+    if not Geometry.of_block(block).takes_packs or block.data.ptr % (pack * block.itemsize):
+        pack = 1
+    return pack, min(tuning.REDUCE_BYTES // block.itemsize, values) // pack
+
+
+def screen(map: Map, block: Array, report: int) -> None:
+    """One read that raises BAD_INPUT if the map would refuse any value."""
+    device = block.device.id
+    offsets = None
+    if map.needs_positive:
+        offsets, _ = tables.on_device(map, FLOAT64, FLOAT64, device)
+    pack, batch = _batch_shape(block, lanes=4, values=16)
+    read = kernel(device, "screen.cu", "screen", block.dtype, pack, batch)
+    threads = read.resident_blocks(tuning.THREADS) * tuning.THREADS
+    layout = grid_layout(Geometry.of_block(block), pack, batch, threads)
+    refuses_nan = int(isinstance(map, UnitNorm))
+    read.spread(
+        layout.threads, tuning.THREADS, block, layout.packed(), offsets, refuses_nan, report
+    )
 
 
 def reduce_weighted(

@@ -89,8 +89,9 @@ class Selection:
         self.rows = geometry.rows
         self.whole = self.rows <= min(max(tuning.SORTED_ROWS, self.targets), tuning.LARGEST_SAMPLE)
         self.binning = self._first_binning(geometry, count)
-        # Enough pairs of splitters for every bin that is too full ever to be gathered.
-        self.later = Binning(64, 32, True) if count <= tuning.FEW_LEVELS else Binning(224, 16, True)
+        self.later = Binning(
+            *(tuning.LATER_FEW if count <= tuning.FEW_LEVELS else tuning.LATER_MANY), keyed=True
+        )
 
         # A share of X for work space; few levels need far less than they may have.
         share = 0.2 if count <= tuning.FEW_LEVELS else 0.4
@@ -154,7 +155,7 @@ class Selection:
             saw_infinity, still_open, _ = work.status.get()
             if saw_infinity or not still_open:
                 return not saw_infinity
-            # Open bins narrow every round, and ever fuller ones are gathered, so this ends.
+            # This ends: ever fuller bins are gathered, and the few too full for that narrow.
             binning, fullest = self.later, min(4 * fullest, 1 << 31)
             self._kernel("narrow_bins", self.real).spread(
                 features, 32, targets, work.answers, features, self.targets, gathered,

@@ -1,4 +1,4 @@
-"""Launch sizes and thresholds, chosen on an H100 80GB HBM3. None of them affects correctness."""
+"""Launch sizes and thresholds, chosen on an NVIDIA H200."""
 
 # Walks over columns (kernels/walk.cuh).
 THREADS = 256
@@ -22,7 +22,7 @@ MAP_BATCHES = 8
 # Tables in shared memory: the quantile map and selection.
 TILE_COLUMNS = 32
 TILE_BATCH = 8
-RANK_BATCH = {4: TILE_BATCH, 8: 3}
+RANK_BATCH = {4: TILE_BATCH, 8: 2}
 SELECT_BATCH = {4: TILE_BATCH, 8: 4}
 """Values in a batch, by their size in bytes: as many as a thread's 64 registers allow."""
 TILE_THREADS = (512, 1024)
@@ -30,7 +30,7 @@ TILE_THREADS = (512, 1024)
 
 # Selection.
 SORTED_ROWS = 1024
-"""Columns no longer than this, or than twice the levels, are sorted whole."""
+"""Columns no longer than this, or than twice the levels up to LARGEST_SAMPLE, are sorted whole."""
 SMALLEST_SAMPLE = 1024
 LARGEST_SAMPLE = 4096
 SAMPLE_PER_INTERVAL = 16
@@ -38,6 +38,10 @@ FEW_LEVELS = 16
 FEW_INTERVALS = 8
 MANY_INTERVALS = 224
 """Not a power of two, whose binary search would keep to one bank of shared memory."""
+LATER_FEW = (64, 32)
+LATER_MANY = (MANY_INTERVALS, 16)
+"""Intervals and parts after the first round. Each bin that is too full ever to be gathered needs
+two intervals of its own, or the rounds may not end."""
 FEWEST_BINS = 512
 MOST_BINS = 7168
 BINS_PER_LEVEL = 7
