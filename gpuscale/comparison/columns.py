@@ -11,7 +11,7 @@ from gpuscale.inputs.base import Reading
 from gpuscale.inputs.columnar import select_columns
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import Series, wrap
-from gpuscale.inputs.integers import coarse_columns
+from gpuscale.inputs.integers import coarse_columns, require_resolution
 from gpuscale.inputs.readers import read
 from gpuscale.scalers.features import require_frame
 
@@ -50,8 +50,7 @@ def _columns_of(data: Dense) -> list[Column]:
     low, high = (end.reduce(block, (0, 2)).astype(np.float64) for end in (np.fmin, np.fmax))
     for place in coarse_columns(low, high):
         try:
-            with data.scope():
-                data.check_integers(place)
+            require_resolution({place: data.witnesses_of(place)})
         except BadColumnError as error:
             columns[place] = error
     return columns

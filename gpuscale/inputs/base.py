@@ -12,6 +12,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import Work
 from gpuscale.errors import BadColumnError
+from gpuscale.inputs.integers import Suspects
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
 
@@ -68,6 +69,10 @@ class Data(ABC):
     def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any | None:
         """For lazy data, the result of `apply` as a frame that is still lazy."""
         return None
+
+    def suspect_integers(self) -> Suspects:
+        """Witnesses of the columns that are coarse, or empty, in these rows."""
+        return {}
 
     @abstractmethod
     def source(self, work: Work, sample_weight: Any = None) -> Source:

@@ -8,13 +8,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import Work, beside, home_of, move, namespace
 from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
-from gpuscale.inputs.integers import (
-    coarse_columns,
-    is_wide,
-    may_be_coarse,
-    require_resolution,
-    witnesses,
-)
+from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, may_be_coarse, witnesses
 from gpuscale.inputs.placement import apply_map, source_of
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import FLOAT64, Map
@@ -102,17 +96,7 @@ class Dense(Data):
 
     def source(self, work: Work, sample_weight: Any = None) -> Source:
         weights = None if sample_weight is None else self._weights(sample_weight)
-        source = source_of(self.as_block(self.array), weights, self.reading.device, work)
-        if self._may_be_coarse():
-            extrema = source.extrema()
-            for column in coarse_columns(extrema.minimum, extrema.maximum):
-                self.check_integers(column)
-        return source
-
-    def check_integers(self, column: int) -> None:
-        """Refuse a coarse column if float64 merges its values."""
-        with beside(self.array):
-            require_resolution(self._stored_column(column), column)
+        return source_of(self.as_block(self.array), weights, self.reading.device, work)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
@@ -127,23 +111,22 @@ class Dense(Data):
         result, out = self.new_output()
         return result, apply_map(map, block, self.as_block(out), self.reading.device, check)
 
-    def suspect_integers(self) -> dict[int, np.ndarray]:
-        """For a batch: witnesses of the columns that are too coarse in it, or empty."""
+    def suspect_integers(self) -> Suspects:
+        if not self._has_wide_integers():
+            return {}
+        first = [slice(None) if axis == self.axis else slice(1) for axis in range(self.array.ndim)]
         with self.scope(), beside(self.array):
-            if not self._may_be_coarse():
+            if not may_be_coarse(move(self.array[tuple(first)], None)):
                 return {}
             source = source_of(self.as_block(self.array), None, self.reading.device, Work.LIGHT)
             extrema = source.extrema()
             empty = np.flatnonzero(np.isnan(extrema.minimum)).tolist()
             columns = coarse_columns(extrema.minimum, extrema.maximum) + empty
-            return {j: move(witnesses(self._stored_column(j).ravel()), None) for j in columns}
+        return {column: self.witnesses_of(column) for column in columns}
 
-    def _may_be_coarse(self) -> bool:
-        if not self._has_wide_integers():
-            return False
-        first = [slice(None) if axis == self.axis else slice(1) for axis in range(self.array.ndim)]
-        with beside(self.array):
-            return may_be_coarse(move(self.array[tuple(first)], None))
+    def witnesses_of(self, column: int) -> np.ndarray:
+        with self.scope(), beside(self.array):
+            return np.asarray(move(witnesses(self._stored_column(column).ravel()), None))
 
     def _has_wide_integers(self) -> bool:
         return is_wide(self.array.dtype)

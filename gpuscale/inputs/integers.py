@@ -2,12 +2,15 @@
 
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpuscale.errors import BadColumnError
 from gpuscale.typing import Array, Floats
+
+Suspects: TypeAlias = dict[int, np.ndarray]
+"""The `witnesses` of each column that float64 may be too coarse for."""
 
 VISIBLE_SHARE = 1e-5
 """A rounding step of more than this share of a column's range shows in the scaled values."""
@@ -39,24 +42,8 @@ def coarse_columns(low: Floats, high: Floats) -> list[int]:
     return [int(column) for column in np.flatnonzero((size >= 2.0**53) & visible)]
 
 
-def require_resolution(values: Array, column: int) -> None:
-    """Refuse a coarse column of integers, unless it is constant or float64 holds it exactly."""
-    values = _exact(values)
-    if not (is_wide(values.dtype) and values.size):
-        return
-    low, high = int(values.min()), int(values.max())
-    step = int(np.spacing(float(max(-low, high))))
-    if low != high and (values % step).any():
-        raise BadColumnError(
-            column,
-            "integers that float64 cannot tell apart",
-            f"They span {high - low}, and beyond 2**53 they round to steps of {step}. Subtract "
-            f"an offset such as {low} first.",
-        )
-
-
 def witnesses(values: Array) -> Array:
-    """The few of a column's values that decide `require_resolution`, for batches to merge."""
+    """The few of a column's values that decide `require_resolution`: lowest, highest, oddest."""
     values = _exact(values)
     if not values.size:
         return np.array([], object)
@@ -64,9 +51,27 @@ def witnesses(values: Array) -> Array:
     return values[[int(values.argmin()), int(values.argmax()), int(least_round)]]
 
 
-def require_resolution_of(suspects: dict[int, np.ndarray]) -> None:
-    """Check a whole data set, by the `witnesses` of the columns that every batch doubted."""
+def merge_suspects(some: Suspects, more: Suspects) -> Suspects:
+    """A column that is wide enough in any batch is wide enough in the whole."""
+    return {
+        column: witnesses(np.concatenate([values, more[column]]))
+        for column, values in some.items()
+        if column in more
+    }
+
+
+def require_resolution(suspects: Suspects) -> None:
+    """Refuse a coarse column of integers, unless it is constant or float64 holds it exactly."""
     for column, values in suspects.items():
         ends = values.astype(np.float64)
-        if coarse_columns(ends[:1], ends[1:2]):
-            require_resolution(values, column)
+        if not (is_wide(values.dtype) and coarse_columns(ends[:1], ends[1:2])):
+            continue
+        low, high = int(values[0]), int(values[1])
+        step = int(np.spacing(abs(ends).max()))
+        if low != high and (values % step).any():
+            raise BadColumnError(
+                column,
+                "integers that float64 cannot tell apart",
+                f"They span {high - low}, and beyond 2**53 they round to steps of {step}. "
+                f"Subtract an offset such as {low} first.",
+            )

@@ -6,7 +6,7 @@ from typing import Generic
 import numpy as np
 
 from gpuscale.inputs.base import Data
-from gpuscale.inputs.integers import witnesses
+from gpuscale.inputs.integers import Suspects, merge_suspects
 from gpuscale.sources.base import S
 
 
@@ -17,8 +17,7 @@ class Layout:
     frame_columns: np.ndarray | None
     is_vector: bool
     is_sparse: bool
-    suspects: dict[int, np.ndarray] = field(default_factory=dict)
-    """Witnesses for each column of integers that float64 may be too coarse for."""
+    suspects: Suspects = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: Data) -> "Layout":
@@ -39,12 +38,7 @@ class Layout:
                 f"The batches differ in their feature names or their order: column {column} is "
                 f"{names[column]!r} in one and {other.names[column]!r} in a later one."
             )
-        # A column that is wide enough in any batch is wide enough in the whole.
-        suspects = {
-            column: witnesses(np.concatenate([values, other.suspects[column]]))
-            for column, values in self.suspects.items()
-            if column in other.suspects
-        }
+        suspects = merge_suspects(self.suspects, other.suspects)
         return replace(other if names is None else self, suspects=suspects)
 
 

@@ -25,7 +25,7 @@ from gpuscale.backends.sparse.block import SparseBlock, from_entries
 from gpuscale.backends.sparse.host import HostSparseBackend, has_duplicates
 from gpuscale.inputs.arrays import numeric
 from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
-from gpuscale.inputs.integers import coarse_columns, require_resolution
+from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, witnesses
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import FLOAT32, FLOAT64, Map
 from gpuscale.sources.base import Part, Source
@@ -119,14 +119,20 @@ class Sparse(Data):
         self._refuse_negatives()
         if sample_weight is not None:
             weights = move(read_weights(sample_weight, block.shape[0]), self.gpu)
-        source = SparseSource(Part(self.backend, block, weights))
-        stored, _ = self._stored
-        if stored.data.dtype.kind in "iu" and _reaches(block.data, 2.0**53):
-            extrema = source.extrema()
-            for column in coarse_columns(extrema.minimum, extrema.maximum):
-                with beside(stored.data):
-                    require_resolution(stored.data[stored.coordinates()[1] == column], column)
-        return source
+        return SparseSource(Part(self.backend, block, weights))
+
+    def suspect_integers(self) -> Suspects:
+        with self.scope():
+            stored, _ = self._stored
+            if not (is_wide(stored.dtype) and _reaches(self._block.data, 2.0**53)):
+                return {}
+            extrema = self.backend.extrema(self._block)
+        with beside(stored.data):
+            columns = stored.coordinates()[1]
+            return {
+                column: move(witnesses(stored.data[columns == column]), None)
+                for column in coarse_columns(extrema.minimum, extrema.maximum)
+            }
 
     def dense_runs(self, values: int) -> Iterator[Array]:
         """The rows as dense blocks of bounded size, for selection among the batches of a stream."""

@@ -10,7 +10,7 @@ from gpuscale.backends.dispatch import Work, beside, home_of, namespace
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Data, Reading, with_name
 from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.integers import require_resolution_of
+from gpuscale.inputs.integers import require_resolution
 from gpuscale.inputs.layout import Described, Layout
 from gpuscale.inputs.placement import source_of
 from gpuscale.inputs.readers import read
@@ -115,7 +115,7 @@ class Pass:
                 yield read(batch, self.reading)
 
     def _layout_of(self, data: Data) -> Layout:
-        suspects = data.suspect_integers() if self.is_first and isinstance(data, Dense) else {}
+        suspects = data.suspect_integers() if self.is_first else {}
         return replace(Layout.of(data), suspects=suspects)
 
 
@@ -175,7 +175,7 @@ class Stream(Data):
                 return None
             if is_first:
                 self._adopt(found.layout)
-                require_resolution_of(found.layout.suspects)
+                require_resolution(found.layout.suspects)
             is_first = False
             return found.summary
 

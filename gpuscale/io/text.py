@@ -44,6 +44,8 @@ def _pieces(value: Any, indent: str = "") -> Iterator[str]:
 def write(document: dict[str, Any], path: Path) -> None:
     """Readers see the old file or the whole new one, even if this fails or the power does."""
     path = path.resolve()
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError("it is a device or a pipe, which the rename would replace")
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:

@@ -27,6 +27,7 @@ from gpuscale.inputs.base import (
     with_name,
 )
 from gpuscale.inputs.batches import Batches
+from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
 from gpuscale.inputs.plain import apply_plain
 from gpuscale.inputs.readers import host_array, read
 from gpuscale.maps import Map
@@ -117,6 +118,8 @@ class Transformer(  # type: ignore[call-arg]
     columns: Any
     n_features_in_: int
     backend_: str
+    _suspects: Suspects = {}  # noqa: RUF012
+    """Lets `partial_fit` judge huge integers by all the rows so far."""
 
     @abstractmethod
     def _fit_source(self, source: Source) -> dict[str, Any]:
@@ -300,6 +303,10 @@ class Transformer(  # type: ignore[call-arg]
         if resume:
             check_features(self, data, self._width())
         try:
+            suspects = data.suspect_integers()
+            if resume:
+                suspects = merge_suspects(self._suspects, suspects)
+            require_resolution(suspects)
             with data.scope():
                 source = data.source(self._fit_work, sample_weight)
                 fitted = learn(source)
@@ -307,6 +314,8 @@ class Transformer(  # type: ignore[call-arg]
             raise with_name(error, data) from None
         self._check_fit_input(data)  # Only now is it known what batches hold.
         fitted["backend_"] = source.backend_name
+        if suspects or self._suspects:
+            fitted["_suspects"] = suspects
         if not resume:
             require_frame(data)
             fitted["n_features_in_"] = data.n_features

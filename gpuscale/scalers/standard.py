@@ -136,17 +136,17 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
             moments = self._moments_so_far().merge(moments)
             weighted |= np.asarray(self.n_samples_seen_).dtype.kind == "f"
         count = moments.count
-        seen = count.astype(np.float64 if weighted else np.int64)
+        seen = count[0] if count.min() == count.max() else count
         fitted = {
             "_moments": moments,
-            "n_samples_seen_": seen[0] if count.min() == count.max() else seen,
+            "n_samples_seen_": seen.astype(np.float64 if weighted else np.int64),
             "mean_": moments.mean.copy() if self.with_mean or self.with_std else None,
             "var_": None,
             "scale_": None,
         }
         if self.with_std:
             with np.errstate(over="ignore"):
-                std = moments.std * self._correction(count)
+                std = moments.std * self._correction(count) if self.ddof else moments.std
                 fitted.update(var_=std * std, scale_=scale_from(std, moments.mean))
         return fitted
 

@@ -196,3 +196,12 @@ def test_saving_keeps_links_and_permissions(path):
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
     assert isinstance(gs.load(path), gs.Normalizer)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with pytest.raises(ValueError, match="device or a pipe"):
+        gs.MinMaxScaler().fit([1, 2]).save(pipe)
+    assert pipe.is_fifo()

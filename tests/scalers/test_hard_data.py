@@ -101,6 +101,14 @@ def test_other_huge_integers_are_scaled(values):
     assert_close(gs.StandardScaler().fit_transform(X), truth(gs.StandardScaler, X), 1e-10)
 
 
+def test_partial_fit_judges_huge_integers_by_all_the_rows_so_far(device):
+    X = column(1_700_000_000_123_456_789 + np.array([0, 3_600_000_000_007, 1, 2]), np.int64)
+    scaler = gs.MinMaxScaler(device=device).partial_fit(X[:2]).partial_fit(X[2:])
+    assert_close(scaler.transform(X), truth(gs.MinMaxScaler, X), 1e-10)
+    with pytest.raises(ValueError, match="cannot tell apart"):
+        scaler.fit(X[2:3]).partial_fit(X[3:])
+
+
 def test_long_float32_columns_do_not_drift(device):
     cycle = column(700.1 + np.arange(11), np.float32)
     scaler = gs.StandardScaler(device=device).fit(np.tile(cycle, (20_000, 2)))

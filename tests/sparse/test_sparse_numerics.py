@@ -118,3 +118,17 @@ def test_too_many_rows_and_columns_to_sum_in_runs():
     X = sp.eye_array(200_000, format="csr") * 3
     scaler = gs.StandardScaler(with_mean=False).fit(X)
     assert_allclose(scaler.var_, 9 * 199_999 / 200_000**2, rtol=1e-12)
+    long = np.tile([0.1, 0], 100_000)
+    scaler.fit(sp.hstack([X, long[:, None]], format="csr"))
+    assert_allclose([scaler.mean_[-1], scaler.scale_[-1]], 0.05, rtol=1e-14)
+
+
+@pytest.mark.parametrize("width", [3, host.MARKED_WIDTH + 1])
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+def test_duplicates_are_found_at_any_width(width, index):
+    indptr = np.array([0, 2, 5], index)
+    for last, want in (1, [0.6, 0.8, 1 / 3, 2 / 3, 2 / 3]), (2, [0.8, 0.6, 0.5547002, 0.8320503]):
+        X = sp.csr_array(
+            ([3.0, 4, 1, 2, 2], np.array([2, 0, 2, 0, last], index), indptr), (2, width)
+        )
+        assert_allclose(gs.normalize(X).data, want)

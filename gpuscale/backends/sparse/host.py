@@ -6,9 +6,10 @@ precision it leaves to the general backend.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
+from scipy.sparse._sparsetools import csr_matmat_maxnnz
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import threads
@@ -27,6 +28,8 @@ SUMMED_ROWS = 1 << 13
 STRIPES = 8
 """Runs of rows are merged in up to this many fixed stripes, so the thread count changes no bit."""
 PROBED_ROWS = 8
+MARKED_WIDTH = 1 << 17
+"""Up to this length, a mark for each position in a line stays in the cache."""
 
 
 class HostSparseBackend(SparseBackend):
@@ -66,22 +69,28 @@ class HostSparseBackend(SparseBackend):
         # Most columns of hashed features are empty, and one of them can stand for them all.
         used = np.zeros(features, bool)
         used[block.indices] = True
-        places = np.cumsum(used, dtype=block.indices.dtype)
-        shape = block.shape[0], int(places[-1]) + 1
+        columns = np.flatnonzero(used)
+        if 2 * len(columns) > features:
+            return self._summed_moments(block, weights)
+        places = np.empty(features, block.indices.dtype)
+        places[columns] = np.arange(len(columns))
+        shape = block.shape[0], len(columns) + 1
         narrow = replace(block, indices=places.take(block.indices), shape=shape)
         try:
             found = self._summed_moments(narrow, weights)
         except BadColumnError as error:
-            raise error.named(int(places.searchsorted(error.column))) from None
-        places = (places * used).astype(np.intp)
-        return Moments(*(vector.take(places) for vector in vars(found).values()))
+            raise error.named(int(columns[int(error.column)])) from None
+
+        def widened(vector: Floats) -> Floats:
+            wide = np.full(features, vector[-1]) if vector[-1] else np.zeros(features)
+            wide[columns] = vector[:-1]
+            return wide
+
+        return Moments(*map(widened, vars(found).values()))
 
     def _summed_moments(self, block: SparseBlock, weights: Array | None) -> Moments:
         """From the sums of x and x squared, which do not cancel where a column has many zeros."""
-        drifts = block.by_rows and block.data.dtype == FLOAT64
-        runs = _column_runs(block, SUMMED_ROWS if drifts else None)
-        if block.by_rows and len(runs) * block.shape[1] > 16 * len(block.data) + ENTRIES:
-            return super().moments(block, weights)
+        runs, is_short = _summed_runs(block)
         total = float(block.shape[0] if weights is None else weights.sum())
         shares = None if weights is None else weights / total
         try:
@@ -94,7 +103,7 @@ class HostSparseBackend(SparseBackend):
             mean, square = sums[0] / present, sums[1] / present
             std = np.sqrt(square - mean * mean)
             in_range = (square < 1e280) & ((square > 1e-280) | (square == 0))
-            trusted = in_range & (mean * mean <= 0.75 * square) & (present > whole / 4)
+            trusted = in_range & (mean * mean <= 0.75 * square) & (present > whole / 4) & is_short
         count, low = present * (total / whole), np.zeros_like(mean)
         if not trusted.all():
             self._refuse_infinity(block)
@@ -118,22 +127,43 @@ class HostSparseBackend(SparseBackend):
 
 
 def has_duplicates(block: SparseBlock) -> bool:
-    """Whether a position is stored twice. Sorting keys is much faster than sorting the matrix."""
+    """Whether a position is stored twice. Both ways are much faster than sorting the matrix."""
     width = block.shape[block.by_rows]
 
-    def work(run: Run) -> bool:
+    def by_marks(identity: Array, run: Run) -> bool:
+        # SciPy's first step of a product counts its entries: here, the distinct positions.
+        part, _ = block.cut(run)
+        distinct = csr_matmat_maxnnz(
+            len(part), width, part.indptr, part.indices, identity, identity
+        )
+        return bool(distinct < len(part.data))
+
+    def by_sorting(run: Run) -> bool:
         part, _ = block.cut(run)
         key = np.int32 if len(part) * width < 2**31 else np.int64
         keys = part.per_entry(np.arange(len(part), dtype=key) * width) + part.indices
         keys.sort()
         return bool((keys[1:] == keys[:-1]).any())
 
-    return any(threads.run(work, block.runs(ENTRIES // 4)))
+    if width > MARKED_WIDTH:
+        return any(threads.run(by_sorting, block.runs(ENTRIES // 4)))
+    identity = np.arange(width + 1, dtype=block.indices.dtype)
+    return any(threads.run(partial(by_marks, identity), block.runs(2 * ENTRIES)))
 
 
 def _column_runs(block: SparseBlock, most_lines: int | None = None) -> list[Run]:
     """A run of rows yields a value for every column, so it is long enough to be worth that."""
     return block.runs(max(ENTRIES, 8 * block.shape[1] * block.by_rows), most_lines)
+
+
+def _summed_runs(block: SparseBlock) -> tuple[list[Run], np.ndarray | bool]:
+    """The runs to sum over, and whether each column has few enough values in each not to drift."""
+    if not block.by_rows or block.data.dtype != FLOAT64:
+        return _column_runs(block), True
+    runs, features = _column_runs(block, SUMMED_ROWS), block.shape[1]
+    if len(runs) * features <= len(block.data) + ENTRIES:
+        return runs, True
+    return _column_runs(block), np.bincount(block.indices, minlength=features) <= SUMMED_ROWS
 
 
 def _over_columns(
