@@ -40,24 +40,6 @@ def _feature_names(columns: list[Any]) -> np.ndarray | None:
     return None
 
 
-def _in_stored_precision(map: Map, dtypes: DTypes, common: np.dtype[Any]) -> Map:
-    """Quantiles rounded as each column was, not as their matrix is, so ties keep their rank."""
-    if not isinstance(map, Quantile) or map.inverse:
-        return map
-    narrow = {dtype for dtype in set(dtypes) if dtype.kind == "f" and dtype != common}
-    if not narrow:
-        return map
-    key = ("columns", *dtypes)
-    if key not in map.cache:
-        quantiles = map.quantiles.copy()
-        for dtype in narrow:
-            chosen = [stored == dtype for stored in dtypes]
-            quantiles[:, chosen] = map.table(quantiles.dtype, dtype)[:, chosen]
-        map.cache[key] = replace(map, quantiles=quantiles)
-    rounded: Map = map.cache[key]
-    return rounded
-
-
 class _Columns(Dense):
     """Columns of a frame, converted to `array`. `dtypes` are those they are stored in."""
 
@@ -105,18 +87,47 @@ class Frame(_Columns):
             raise ValueError("A frame's features are its columns: leave channel_axis at None.")
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        map = _in_stored_precision(map, self.dtypes, self.array.dtype)
+        if isinstance(map, Quantile) and not map.inverse and self._narrow_columns():
+            map = self._rounded_as_stored(map)
         # Columns of several dtypes or buffers were gathered in a copy, which can hold the result.
         memory, is_pandas = self.array.flags, self.frame.implementation.is_pandas_like()
         gathered = memory.owndata or not is_pandas or len(set(self.dtypes)) > 1
         if gathered and memory.writeable and self.array.dtype == self.result_dtype:
-            block = self.as_block(self.array)
+            out, block = self.array, self.as_block(self.array)
             flags = apply_map(map, block, block, self.reading.device, check, self._reread)
-            return self.array, flags
-        return super().apply(map, copy, check)
+        else:
+            out, flags = super().apply(map, copy, check)
+        if flags and Flags.NO_PREIMAGE in flags and self._narrow_columns():
+            flags = self._invert_as_stored(map, self.as_block(out))
+        return out, flags
 
     def _reread(self) -> Array:
         return self.as_block(to_matrix(self.frame)[0])
+
+    def _narrow_columns(self) -> dict[np.dtype[Any], np.ndarray]:
+        """Masks of the columns whose floats the matrix has widened."""
+        narrow = (d for d in set(self.dtypes) if d.kind == "f" and d != self.array.dtype)
+        return {dtype: np.array([stored == dtype for stored in self.dtypes]) for dtype in narrow}
+
+    def _rounded_as_stored(self, map: Quantile) -> Map:
+        """Quantiles rounded as each column was, so that its ties keep their rank."""
+        key = ("columns", *self.dtypes)
+        if key not in map.cache:
+            quantiles = map.quantiles.copy()
+            for dtype, chosen in self._narrow_columns().items():
+                quantiles[:, chosen] = map.table(quantiles.dtype, dtype)[:, chosen]
+            map.cache[key] = replace(map, quantiles=quantiles)
+        rounded: Map = map.cache[key]
+        return rounded
+
+    def _invert_as_stored(self, map: Map, out: Array) -> Flags:
+        """Redo the narrow columns: what counts as on the domain's edge depends on the dtype."""
+        block = self._reread()
+        for dtype, chosen in self._narrow_columns().items():
+            narrow = np.where(chosen[:, None], block, np.nan).astype(dtype)
+            apply_map(map, narrow, narrow, self.reading.device, check=False)
+            out[:, chosen] = narrow[:, chosen]
+        return Flags.NO_PREIMAGE if (np.isnan(out) > np.isnan(block)).any() else Flags.NONE
 
 
 class Selection(Frame):

@@ -216,6 +216,17 @@ def test_ties_keep_their_rank_in_a_narrower_column(device):
     assert_close(scaler.transform(X.astype({"tied": np.float32})), scaler.transform(X))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tiny_value_comes_back_in_a_narrower_column():
+    for seed in range(8):
+        values = np.append(1e-9, np.random.default_rng(seed).normal(100, 20, 300))
+        X = pd.DataFrame({"narrow": values.astype(np.float32), "wide": values})
+        scaler = gs.PowerTransformer("box-cox", columns=list(X)).fit(X)
+        assert_close(scaler.inverse_transform(scaler.transform(X)) / 100, X / 100, 1e-5)
+    with pytest.warns(UserWarning, match="are NaN"):
+        assert scaler.inverse_transform(X - 1000).isna().all(axis=None)
+
+
 def test_the_frame_keeps_its_class_and_metadata():
     class Tagged(pd.DataFrame):
         _metadata = ["tag"]  # noqa: RUF012
