@@ -10,7 +10,7 @@ from gpuscale.backends.cuda import tuning
 from tests.cuda.samples import table
 from tests.cuda.scalers import SCALERS, positive
 
-READS_X = {"summarise", "weighted_moments", "count_bins", "gather_bins"}
+READS_X = {"summarise", "screen", "weighted_moments", "count_bins", "gather_bins"}
 READS_IN_FIT = dict.fromkeys(SCALERS, 1) | {"robust": 2, "mad": 4, "quantile": 2}
 SHARE_OF_X_IN_FIT = dict.fromkeys(SCALERS, 0.01) | {"robust": 0.25, "mad": 0.25, "quantile": 0.5}
 POWER = ["box-cox", "yeo-johnson"]
