@@ -61,7 +61,8 @@ def plan_rows(shape: Triple, strides: Triple, real: np.dtype[Any], pack: int) ->
     values = tuning.ROW_VALUES * 4 // real.itemsize
     row_stride = strides[2] if inner > 1 else strides[0]
     if features > 1 and outer * inner > 1 and abs(row_stride) < abs(strides[1]):
-        return _plan_across(features, values, pack if inner % pack == 0 else 1, real.itemsize)
+        pack = pack if inner % pack == 0 else 1
+        return _plan_across(outer * inner, features, values, pack, real.itemsize)
     return _plan_along(features, values, pack if inner == 1 and features % pack == 0 else 1)
 
 
@@ -77,15 +78,21 @@ def _plan_along(features: int, values: int, width: int) -> RowPlan:
     return RowPlan(rows, items, width, False, 256 if team <= 256 else 1024, team, 1)
 
 
-def _plan_across(features: int, values: int, pack: int, itemsize: int) -> RowPlan:
+def _plan_across(length: int, features: int, values: int, pack: int, itemsize: int) -> RowPlan:
     """Rows are neighbours in memory, so neighbouring threads take different ones."""
+
+    def largest_team(threads: int, contiguous_bytes: int) -> int:
+        return max(threads * pack * itemsize // contiguous_bytes, 1)
+
     items = min(max(values // pack, 1), max(power_of_two(features), 4))
     rows = pack if pack > 1 else min(values // items, 4)
-    wide = max(tuning.TALL_BYTES // (pack * itemsize), 1)
     threads, team = 256, power_of_two(features / items)
-    if team > threads // wide:
-        threads, items = 1024, 2 * items
-        team = power_of_two(features / items)
-        if team > threads * pack * itemsize // tuning.NARROWEST_TALL_BYTES:
-            team = threads // wide
+    if team > largest_team(threads, tuning.TALL_BYTES):
+        if power_of_two(features / (4 * items)) <= largest_team(512, tuning.NARROWEST_TALL_BYTES):
+            threads, items = 512, 4 * items
+            team = power_of_two(features / items)
+        else:  # read twice; few rows need larger teams to fill the card
+            enough = min(power_of_two(tuning.TALL_THREADS * pack / length), largest_team(256, 32))
+            team = max(largest_team(threads, tuning.STREAMED_TALL_BYTES), enough)
+    team = min(team, threads)
     return RowPlan(rows, items, 1, pack > 1, threads, team, threads // team)

@@ -57,10 +57,14 @@ WORK_BYTES = 48 << 20
 
 # Row norms.
 ROW_VALUES = 16
-"""Values that a thread holds; twice as many if that lets a row be read once."""
+"""Values that a thread holds; more if that lets a row be read once."""
 SHORT_ROW = 32
 """Rows up to this long that are not whole packs go through shared memory."""
 SHORT_ROW_THREADS = 128
-TALL_BYTES = 128
-"""Contiguous bytes of each column that a block takes in column-major data, if the row fits."""
-NARROWEST_TALL_BYTES = 32
+TALL_BYTES = 256
+"""In column-major data, the contiguous bytes of each column that a block should take."""
+NARROWEST_TALL_BYTES = 128
+"""It takes as few as these, if that lets its rows be read once."""
+STREAMED_TALL_BYTES = 1024
+"""It takes these where rows are read twice, unless that leaves fewer than TALL_THREADS."""
+TALL_THREADS = 1 << 17
