@@ -8,18 +8,21 @@ import numpy as np
 from sklearn.utils._param_validation import InvalidParameterError, StrOptions
 
 from gpuscale.backends.dispatch import Work
+from gpuscale.errors import BadColumnError
 from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Power
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
 from gpuscale.scalers.spread import is_constant
 from gpuscale.sources.base import Source
-from gpuscale.stats.power.curves import plain, revised
+from gpuscale.stats.power.curves import joined, plain, revised
 from gpuscale.stats.power.search import SAMPLE_ROWS, Search
 from gpuscale.stats.power.sides import Sides
 from gpuscale.typing import Floats
 
 _SIDES = {"box-cox": 1, "yeo-johnson": 2}
+_GROUP_FEATURES = 1 << 15
+"""Columns searched at once, since each takes about 1 kB however few the rows."""
 
 
 class PowerTransformer(Scaler):
@@ -60,10 +63,13 @@ class PowerTransformer(Scaler):
 
     Notes
     -----
-    The likelihood of mostly-zero amounts or a rare flag peaks where the curve is so flat that
-    well-separated values merge. There lambda is pulled towards 1 until a float32 round trip
-    recovers the training values to about 1%. Without `standardize`, it is also pulled back until
-    the training output is finite in the input's dtype.
+    The likelihood of mostly-zero amounts, a rare flag or a very long tail peaks where the curve is
+    so flat that well-separated values merge. There lambda is pulled towards 1 until a float32
+    round trip recovers the training values to about 1%. Without `standardize`, it is also pulled
+    back until the training output is finite in the input's dtype.
+
+    Box-Cox subtracts 1 from the power, so without `standardize` values whose powers are far below
+    1 round to the same output. Standardised output keeps them apart.
 
     Examples
     --------
@@ -122,18 +128,28 @@ class PowerTransformer(Scaler):
                     f"for each feature. Got {self.lambdas!r} instead."
                 )
 
-    def _given_lambdas(self, features: int) -> Floats | None:
-        if self.lambdas is None:
-            return None
+    def _given_lambdas(self, features: int) -> Floats:
         given = host_array(self.lambdas)
         if np.ndim(self.lambdas) and len(given) != features:
             raise ValueError(f"lambdas has {len(given)} entries, but X has {features} features.")
         return np.full(features, given, np.float64)
 
     def _fit_source(self, source: Source) -> dict[str, Any]:
+        groups, fits = source.column_groups(_GROUP_FEATURES), []
+        for columns, group in groups:
+            try:
+                fits.append(self._fit_columns(group, columns, features=groups[-1][0].stop))
+            except BadColumnError as error:
+                raise error.named(columns.start + error.column) from None
+        return {name: joined([fit.pop(name) for fit in fits]) for name in list(fits[0])}
+
+    def _fit_columns(self, source: Source, columns: slice, features: int | None) -> dict[str, Any]:
+        """The source holds these columns of so many features, or all of an unknown number."""
         searches = self.standardize or self.lambdas is None
         extrema, sample = source.survey(SAMPLE_ROWS) if searches else (source.extrema(), source)
-        lambdas = self._given_lambdas(len(extrema.minimum))
+        lambdas = None
+        if self.lambdas is not None:
+            lambdas = self._given_lambdas(features or len(extrema.minimum))[columns]
         count = _SIDES[self.method]
         offset, low = fit_offsets(self.offset if count == 1 else 1.0, 0.0, extrema)
         if count == 1:

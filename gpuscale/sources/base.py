@@ -90,6 +90,10 @@ class Source(ABC):
         """The number of features, if it takes no pass to tell."""
         return None
 
+    def column_groups(self, features: int) -> list[tuple[slice, "Source"]]:
+        """Runs of at most so many columns, in order, if reading them apart costs no more."""
+        return [(slice(0, None), self)]
+
     def check(self, map: Map) -> None:
         """Raise for the first column that the map does not take."""
         map.check(self.extrema())

@@ -1,12 +1,14 @@
 """Rows that one backend holds whole."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
+from gpuscale.backends.cpu.tiles import spans
 from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source, affordable_rows
 from gpuscale.summaries import Extrema, Levels
@@ -43,6 +45,13 @@ class MemorySource(Source):
     def rows(self) -> int:
         outer, _, inner = self.part.block.shape
         return int(outer * inner)
+
+    def column_groups(self, features: int) -> list[tuple[slice, Source]]:
+        block = self.part.block
+        if block.shape[1] <= features:
+            return super().column_groups(features)
+        runs = spans(block.shape[1], features)
+        return [(run, MemorySource(replace(self.part, block=block[:, run]))) for run in runs]
 
     def subsample(self, values: int, random: np.random.RandomState) -> Source:
         rows = self.rows()

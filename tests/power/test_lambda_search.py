@@ -1,9 +1,12 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy import stats
 from sklearn import datasets, preprocessing
 
 from gpuscale import PowerTransformer
+from gpuscale.backends.dispatch import move
 from gpuscale.stats.power import search
 from tests.power.columns import FLATTENING, FLOAT64_ONLY, ORDINARY, tied
 from tests.power.oracle import Column
@@ -111,6 +114,22 @@ def test_real_columns_are_not_pulled(name, standardize):
     assert_close(PowerTransformer(standardize=standardize).fit(X).lambdas_, want, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda random: np.append(0, (100 * random.beta(5, 1, 5000)).round()),
+        lambda random: np.append(0, 1e6 * random.beta(2.6, 1, 5000)),
+        lambda random: random.poisson(0.2, 50_000),
+        lambda random: 1 + random.pareto(2, 5000),
+        lambda random: np.append(5, -1e9 * random.beta(5, 1, 5000) ** 4),
+    ],
+    ids=["scores from 0", "amounts from 0", "counts", "pareto", "debts"],
+)
+def test_lopsided_columns_are_not_pulled(make):
+    x = make(np.random.default_rng(12)).astype(f64)
+    assert_close(PowerTransformer().fit(x).lambdas_, stats.yeojohnson(x)[1], 1e-5)
+
+
 @pytest.mark.usefixtures("small_sample")
 @pytest.mark.parametrize("kind", FLATTENING)
 def test_a_flattening_curve_is_pulled_until_values_come_back(kind, device):
@@ -177,6 +196,27 @@ def test_one_full_pass_in_the_precision_that_the_tolerance_needs(make, precise, 
     PowerTransformer(device="cpu").fit(x)
     assert [probe.precise for rows, probe in probes if rows == len(x)] == [precise]
     assert len(probes) <= 4
+
+
+@pytest.mark.parametrize("options", [{}, {"standardize": False}, {"lambdas": np.arange(7) / 3}])
+def test_groups_of_columns_give_the_whole_fit(options, device, monkeypatch):
+    X = np.random.default_rng(13).gamma(3, size=(50, 7)) - [0, 0, 0, 2, 0, 99, 0]
+    Y, X = X - 1, move(X, 0 if device == "cuda" else None)
+    whole = PowerTransformer(device=device, **options).fit(X)
+    monkeypatch.setattr("gpuscale.scalers.power._GROUP_FEATURES", 3)
+    grouped = PowerTransformer(device=device, **options).fit(X)
+    assert_close(grouped.transform(Y), whole.transform(Y), 1e-6)
+    with pytest.raises(ValueError, match="in column 3"):
+        PowerTransformer("box-cox", device=device, **options).fit(X)
+
+
+def test_a_very_wide_fit_keeps_to_its_memory():
+    X = np.random.default_rng(14).standard_normal((20, 100_000), f32)
+    tracemalloc.start()
+    PowerTransformer(device="cpu").fit(X)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= 64e6
 
 
 def test_the_sample_of_wide_data_is_small(probes):

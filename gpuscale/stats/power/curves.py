@@ -1,6 +1,7 @@
 """`Power` maps: the plain curve, the standardised one, and that one with other lambdas."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,15 @@ def standardized(
     gain = SIGNS[:count] * np.maximum(np.where(present, abs(gain), slope_at_zero), least)
     anchor, bias = np.where(present, anchor, 0.0), np.where(present, bias, at_zero)
     return Power(sides.offset, anchor, rate, gain, bias, sides.offset_low, at_zero=at_zero)
+
+
+def joined(parts: list[Any]) -> Any:
+    """The curves, or any other fitted value, of consecutive runs of columns as one."""
+    first = parts[0]
+    if len(parts) > 1 and isinstance(first, Power):
+        names = [field.name for field in fields(Power) if field.init]
+        return Power(**{name: joined([getattr(part, name) for part in parts]) for name in names})
+    return np.concatenate(parts, axis=-1) if len(parts) > 1 and np.ndim(first) else first
 
 
 def revised(curve: Power, lambdas: Floats, offset: Floats, offset_low: Floats) -> Power:

@@ -12,22 +12,29 @@ import numpy as np
 from gpuscale.stats.power.sides import SIGNS, Sides, rise
 from gpuscale.typing import Floats
 
-WELL_SEPARATED = 1.0
-RECOVERED = 0.01
-"""Steps, as shares of |x| + offset at the flat end. A lambda that merges values the first apart
-is pulled back until the inverse recovers them to within the second."""
-
-_STEP_RANGE = (1e-3, 1e-2)
-"""As shares of the column's range: the least that |x| + offset counts for, and the longest step."""
+_LEAST_BASE = 1e-3
+"""The least share of the column's range that |x| + offset counts for."""
 _RESOLUTION = 4 * float(np.finfo(np.float32).eps)
 _RAW_FLOAT64_RESOLUTION = 1e-11
 _BISECTIONS = 22
 
 
-def _share_of_range(step: float, range_share: Floats) -> Floats:
-    """A step as a share of the column's range, given that range over |x| + offset."""
-    least, most = _STEP_RANGE
-    return np.minimum(step * np.maximum(1 / range_share, least), most)
+@dataclass(frozen=True)
+class Step:
+    """A distance from the flat end: a share of |x| + offset there, up to a share of the range."""
+
+    of_base: float
+    of_range: float
+
+    def share_of_range(self, range_share: Floats) -> Floats:
+        """Given the column's range over |x| + offset."""
+        return np.minimum(self.of_base * np.maximum(1 / range_share, _LEAST_BASE), self.of_range)
+
+
+WELL_SEPARATED = Step(2.0, 0.04)
+RECOVERED = Step(0.01, 0.01)
+"""A lambda that merges values the first apart is pulled back until the inverse recovers them to
+within the second."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,11 @@ class Limits:
             raw_dtype,
         )
 
-    def pull(self, lambdas: Floats, step: float, chosen: np.ndarray) -> Floats:
+    def pull(self, lambdas: Floats, step: Step, chosen: np.ndarray) -> Floats:
         """The lambdas, with those chosen moved towards 1 as far as they must."""
         if self.raw_dtype is None:
             # From end to end the slope changes by exp(|lambda - 1| * width): a cheap first test.
-            room = np.log(_share_of_range(step, self.range_share.max(axis=0)) / _RESOLUTION)
+            room = np.log(step.share_of_range(self.range_share.max(axis=0)) / _RESOLUTION)
             chosen = chosen & ~(abs(lambdas - 1) * self.reach.sum(axis=0) <= room)
         columns = np.flatnonzero(chosen)
         if columns.size:
@@ -85,7 +92,7 @@ class Limits:
         pivot, reach, range_share, origin = (array[:, columns] for array in arrays)
         return Limits(pivot, reach, range_share, origin, self.raw_dtype)
 
-    def _farthest(self, direction: Floats, step: float) -> Floats:
+    def _farthest(self, direction: Floats, step: Step) -> Floats:
         """Bisects an interval that depends on the extrema alone, and so gives the same bits."""
         span = direction * np.arcsinh(64 + 64 / np.maximum(self.reach.sum(axis=0), 1e-300))
         allowed = np.zeros_like(span)
@@ -94,11 +101,13 @@ class Limits:
             allowed += span * self._allows(1 + np.sinh(allowed + span), step)
         return np.asarray(1 + np.sinh(allowed))
 
-    def _allows(self, lambdas: Floats, step: float) -> np.ndarray:
+    def _allows(self, lambdas: Floats, step: Step) -> np.ndarray:
         rate: Floats = SIGNS * (lambdas - self.pivot)
         flat = np.array([lambdas < 1, lambdas >= 1])
         share = np.where(flat[0], self.range_share[0], self.range_share[1])
-        log_step = share * _share_of_range(step, share)
+        length = share * step.share_of_range(share)
+        # The curve steepens inwards: over a long step it rises far more than its slope says.
+        log_step = np.maximum(length, rise(-(flat * rate).sum(axis=0), np.log1p(length)))
         log_slope = np.where(flat[0], *(rate * self.reach))
 
         def resolves(reach: Floats, resolution: float) -> np.ndarray:
