@@ -18,6 +18,7 @@ from gpuscale.inputs.layout import Described, Layout
 from gpuscale.inputs.readers import read
 from gpuscale.inputs.streams import Pass, Stream, is_empty
 from gpuscale.maps import Map
+from gpuscale.sources.fingerprint import Checksum, bit_sum, fingerprint
 from gpuscale.sources.tree import BlockTree
 
 BLOCK_VALUES = 1 << 25
@@ -73,9 +74,9 @@ class _Lazy(Stream):
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         return self._tree.reduce(one_pass)
 
-    def _needs_fingerprints(self, work: Work) -> bool:
-        # Dask itself relies on tasks that repeat. Selection would notice by its counts if not.
-        return work is Work.HEAVY
+    def _checksum(self, work: Work) -> Checksum:
+        # A hash would be much of a robust fit's time, and a Dask block keeps its dtype.
+        return fingerprint if work is Work.HEAVY else bit_sum
 
     def _adopt(self, layout: Layout) -> None:
         if layout.n_features != self.n_features:

@@ -1,7 +1,7 @@
 """Data that is read a batch at a time: each is opened like any other input, then summarised."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,6 +17,7 @@ from gpuscale.inputs.readers import read
 from gpuscale.inputs.sparse import Sparse
 from gpuscale.sources.base import Op, Part, S, Source
 from gpuscale.sources.cells import PIECE_VALUES
+from gpuscale.sources.fingerprint import Checksum, fingerprint
 from gpuscale.sources.pieces import copy_rows, row_count
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.typing import Array
@@ -31,9 +32,9 @@ def takes_one_pass(work: Work) -> bool:
 
 def is_empty(batch: Any, reading: Reading) -> bool:
     """Whether a batch has no rows. One with rows and no features is an error for its reader."""
-    if isinstance(batch, list | tuple):
-        return not batch
-    sizes = list(getattr(batch, "shape", ()))
+    if not hasattr(batch, "shape"):
+        return isinstance(batch, Sized) and not len(batch)
+    sizes = list(batch.shape)
     if len(sizes) > 1:
         del sizes[(1 if reading.channel_axis is None else reading.channel_axis) % len(sizes)]
     return 0 in sizes
@@ -155,8 +156,8 @@ class Stream(Data):
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         """Apply a pass to all batches."""
 
-    def _needs_fingerprints(self, work: Work) -> bool:
-        return not takes_one_pass(work)
+    def _checksum(self, work: Work) -> Checksum:
+        return fingerprint
 
     def _adopt(self, layout: Layout) -> None:
         self.n_features, self.names = layout.n_features, layout.names
@@ -179,4 +180,4 @@ class Stream(Data):
             is_first = False
             return found.summary
 
-        return StreamedSource(visit, may_change=self._needs_fingerprints(work))
+        return StreamedSource(visit, None if takes_one_pass(work) else self._checksum(work))

@@ -1,6 +1,7 @@
 """A progress bar for fits that turn out to be long."""
 
 import operator
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ class Progress:
             unit=" batches",
             delay=max(self._due - time.monotonic(), 0),
             leave=False,
-            disable=None,
+            # tqdm knows a notebook only where ipywidgets is installed.
+            disable=False if type(sys.stderr).__module__.startswith("ipykernel") else None,
         ) as bar:
             yield counted()
             self._batches = bar.n

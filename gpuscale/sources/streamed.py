@@ -10,7 +10,7 @@ import numpy as np
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.errors import data_changed
 from gpuscale.sources.base import Op, Part, S, Source
-from gpuscale.sources.fingerprint import MODULUS, fingerprint
+from gpuscale.sources.fingerprint import MODULUS, Checksum
 from gpuscale.sources.memory import MemorySource
 from gpuscale.sources.pieces import row_count
 from gpuscale.sources.selection import select
@@ -49,17 +49,17 @@ def merged(*summaries: S | None) -> S | None:
     return total
 
 
-def _visit_of(op: Op[S], may_change: bool, part: Part) -> Visit[S]:
+def _visit_of(op: Op[S], checksum: Checksum | None, part: Part) -> Visit[S]:
     block = part.block
-    mark = fingerprint(block) if may_change else 0
+    mark = checksum(block) if checksum else 0
     return Visit(op(part), row_count(block), mark, part.backend.name == "cuda")
 
 
 class StreamedSource(Source):
-    """With `may_change`, every pass is held to the values of the first, not just to its size."""
+    """With a `checksum`, every pass is held to the values of the first, not just to its size."""
 
-    def __init__(self, visitor: Visitor, may_change: bool = False) -> None:
-        self._visitor, self._may_change = visitor, may_change
+    def __init__(self, visitor: Visitor, checksum: Checksum | None = None) -> None:
+        self._visitor, self._checksum = visitor, checksum
         self._first: Visit[Any] | None = None
         self._survey: Survey | None = None
 
@@ -72,7 +72,7 @@ class StreamedSource(Source):
         return "cuda" if self._first and self._first.on_gpu else "cpu"
 
     def reduce(self, op: Op[S]) -> S:
-        visit: Visit[S] | None = self._visitor(partial(_visit_of, op, self._may_change))
+        visit: Visit[S] | None = self._visitor(partial(_visit_of, op, self._checksum))
         first, rows = self._first, visit.rows if visit else 0
         if first and rows != first.rows:
             raise data_changed(f"{first.rows} rows, then {rows}")
@@ -86,7 +86,7 @@ class StreamedSource(Source):
     def _surveyed(self, rows: int | None = None) -> Survey:
         if self._survey is None or rows is not None:
             self._survey = self.reduce(partial(survey_of, rows))
-            if self._may_change and self._survey.is_whole:
+            if self._checksum and self._survey.is_whole:
                 # Data that would be refused at full size is refused in a small trial too.
                 super().extrema()
         return self._survey

@@ -212,6 +212,15 @@ def test_partial_fit_continues_a_fit_from_batches():
     assert_array_equal(scaler.data_max_, np.nanmax(X[:99], axis=0))
 
 
+def test_an_empty_arrow_array_is_skipped():
+    batches = [pa.array([1.0, 4.0]), pa.array([], pa.float64()), pa.chunked_array([[9.0]])]
+    assert_array_equal(gs.RobustScaler().fit_batches(batches).center_, [4])
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -224,8 +233,9 @@ class Terminal(io.StringIO):
         (Terminal, 0, False, False),
         (Terminal, 1e6, True, False),
         (io.StringIO, 0, True, False),
+        (Notebook, 0, True, True),
     ],
-    ids=["long", "told not to", "short", "piped"],
+    ids=["long", "told not to", "short", "piped", "notebook"],
 )
 def test_progress_bar(monkeypatch, stream, patience, asked, shown):
     monkeypatch.setattr(progress, "PATIENCE", patience)

@@ -120,10 +120,12 @@ def test_errors_name_the_column():
         scaler.fit_batches([bad])
 
 
-@pytest.mark.parametrize("scaler", [gs.RobustScaler, gs.PowerTransformer])
-def test_tasks_that_do_not_repeat_are_an_error(scaler):
+@pytest.mark.parametrize("scaler", [gs.RobustScaler, gs.MADScaler, gs.PowerTransformer])
+@pytest.mark.parametrize("rows", [X, X[:99], X.round()], ids=["smooth", "few", "tied"])
+def test_tasks_that_do_not_repeat_are_an_error(scaler, rows):
     random = np.random.default_rng(0)
-    noisy = da.from_array(X, chunks=(20_000, -1)).map_blocks(lambda x: x + random.random(x.shape))
+    blocks = da.from_array(rows, chunks=(20_000, -1))
+    noisy = blocks.map_blocks(lambda x: x + random.integers(2, size=x.shape))
     with pytest.raises(ValueError, match="changed between the passes"):
         scaler().fit(noisy)
 
