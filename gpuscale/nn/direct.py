@@ -22,6 +22,8 @@ Row: TypeAlias = Callable[[np.ndarray], Tensor]
 
 LARGEST_EXPONENT = 22.0
 """exp magnifies the rounding of its argument, beyond float32's tolerance from here on."""
+FLATTEST = -4.5
+"""Below this rate * u, a power's inverse magnifies roundings beyond float32's tolerance."""
 FLAT_RATE = 1e-18
 """Stands in for a rate of zero, whose curve it matches to float64's last bit."""
 SHORT_ROW = 256
@@ -143,8 +145,10 @@ def _power(map: Power, precision: np.dtype[Any], row: Row) -> Direct:
     def inverse(z: Tensor) -> Tensor | None:
         beyond_zero = z if only_side else z - at_zero
         anchor, low, base, rate, gain, bias = only_side or pick(beyond_zero)
-        u = (z - bias).div_(gain).log1p_().div_(rate)
-        if not _within(u, -LARGEST_EXPONENT, LARGEST_EXPONENT):
+        t = (z - bias).div_(gain).log1p_()
+        if not t.min().item() > FLATTEST:
+            return None
+        if not _within(u := t.div_(rate), -LARGEST_EXPONENT, LARGEST_EXPONENT):
             return None
         if from_anchor:
             a = u.expm1_().mul_(base).add_(low).add_(anchor)

@@ -18,11 +18,10 @@ from gpuscale.nn.direct import direct_form
 Plan: TypeAlias = Callable[[Tensor], Tensor]
 
 
-def is_unobserved(x: Tensor) -> bool:
-    """Whether no gradient, `torch.func` transform or tracer needs to see the operators."""
+def is_untraced(x: Tensor) -> bool:
+    """Whether no forward-mode gradient, `torch.func` transform or tracer sees the operators."""
     return (
         type(x) is Tensor
-        and not (x.requires_grad and torch.is_grad_enabled())
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._get_tracing_state()

@@ -12,7 +12,7 @@ from gpuscale.backends.torch.bridge import float_dtype
 from gpuscale.inputs.base import reshape_error
 from gpuscale.inputs.dense import feature_axis
 from gpuscale.maps import Map
-from gpuscale.nn.eager import Plan, is_unobserved, make_plan
+from gpuscale.nn.eager import Plan, is_untraced, make_plan
 from gpuscale.nn.statistics import Statistics
 from gpuscale.scalers.base import Scaler, Transformer
 
@@ -69,13 +69,14 @@ class ScalerLayer(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         statistics = self._modules[self.scaler_name]
-        if not torch.compiler.is_compiling() and is_unobserved(x):
+        if not torch.compiler.is_compiling() and is_untraced(x):
             statistics.notice_changes()
-            autocast = self.invert and x.dtype in HALVES and _is_autocast(x)
-            key = (x.shape, x.stride(), x.dtype, x.get_device(), autocast)
-            plan: Plan | None = statistics.plans.get(key) or self._plan(statistics, x, key)
-            if plan is not None:
-                return plan(x)
+            if not (x.requires_grad and torch.is_grad_enabled()):
+                autocast = self.invert and x.dtype in HALVES and _is_autocast(x)
+                key = (x.shape, x.stride(), x.dtype, x.get_device(), autocast)
+                plan: Plan | None = statistics.plans.get(key) or self._plan(statistics, x, key)
+                if plan is not None:
+                    return plan(x)
         map, axis, result = self._read(statistics, x)
         table = getattr(statistics, statistics.table_names[x.dtype])
         return mapping.apply(map, table, x, axis).to(result)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -12,8 +13,7 @@ from gpuscale.backends.torch.mapping import make_table, table_dtype
 from gpuscale.maps import Map
 from gpuscale.nn import state
 
-UNREAD = -1
-"""A version that no buffer has."""
+_version_of = attrgetter("_version")
 
 
 class Statistics(torch.nn.Module):
@@ -35,27 +35,48 @@ class Statistics(torch.nn.Module):
         self.plans: dict[Any, Any] = {}
         """What eager calls reuse until the buffers change."""
         self._values: dict[str, Tensor] = {}
-        self._read_at: int | None = UNREAD
+        self._watched: list[Tensor] = []
+        self._versions: list[int] | None = []
+        """The stored buffers and their versions when they were read. None stops the watching."""
         self._store("n_features", torch.zeros((), dtype=torch.float64))
         if map is not None:
             self._read(state.encode(map, n_features or 0))
             self._fill_buffers()
 
     def notice_changes(self) -> None:
-        """Follow a copy into all the buffers, such as DistributedDataParallel's from rank 0."""
-        if self._buffers["n_features"]._version == self._read_at or self._read_at is None:
+        """Follow edits, `functional_call` and DistributedDataParallel's copy from rank 0."""
+        if self._versions is None or self._is_current() or self.map is None:
             return
         if self._read({name: self._buffers[name] for name in self._values}):
             self._fill_buffers()
-        elif self._read_at != UNREAD and self.n_features.is_cuda and _is_distributed():
+        elif self._is_watched() and self.n_features.is_cuda and _is_distributed():
             # DDP repeats its broadcast on every step, and reading a GPU's buffers waits for it.
-            self._read_at = None
+            self._versions = None
         else:
-            self._read_at = self.n_features._version
+            self._watch(True)
+
+    def _is_watched(self) -> bool:
+        return bool(self._watched) and self._watched[0] is self._buffers["n_features"]
+
+    def _is_current(self) -> bool:
+        return self._is_watched() and [*map(_version_of, self._watched)] == self._versions
+
+    def _watch(self, is_current: bool) -> None:
+        """Unless the buffers are known to hold the map's values, the next call reads them."""
+        self._watched = [self._buffers[name] for name in self._values] if is_current else []
+        self._versions = [*map(_version_of, self._watched)]
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Assigning a buffer comes through here."""
+        super().register_buffer(name, tensor, persistent)
+        self._watch(False)
 
     def _read(self, tensors: dict[str, Tensor]) -> bool:
         """Build the map from stored values. Returns whether they differ from the last ones."""
-        values = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        values = {
+            name: tensor.detach().to("cpu", torch.float64, copy=True)
+            for name, tensor in tensors.items()
+        }
         if state.same(values, self._values):
             return False
         earlier, self.map = self.map, state.decode(values, self.invert)
@@ -76,7 +97,7 @@ class Statistics(torch.nn.Module):
         for dtype, name in names.items():
             self._store(name, make_table(self.map, dtype, device), persistent=False)
         self.table_names = {source: names[dtype] for source, dtype in roundings.items()}
-        self._read_at = self.n_features._version
+        self._watch(True)
 
     @torch.inference_mode(False)  # Inference tensors do not count their versions.
     def _store(self, name: str, tensor: Tensor, persistent: bool = True) -> None:
@@ -89,11 +110,12 @@ class Statistics(torch.nn.Module):
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every cast and move of a module comes through here. Moves are followed, casts are not."""
-        current = self._read_at == self.n_features._version
+        is_current = self._is_current()
         for name, buffer in self._buffers.items():
             moved = fn(buffer)
             self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-        self._read_at, self.plans = self.n_features._version if current else UNREAD, {}
+        self.plans = {}
+        self._watch(is_current)
         return self
 
     def _load_from_state_dict(
@@ -133,17 +155,16 @@ class Statistics(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's buffers count their versions afresh.
-        current = self._read_at == self.n_features._version
-        return {**self.__dict__, "plans": {}, "_read_at": None if current else UNREAD}
+        return {**self.__dict__, "plans": {}, "_watched": [], "was_current": self._is_current()}
 
     @torch.inference_mode(False)
     def __setstate__(self, attributes: dict[str, Any]) -> None:
+        was_current = attributes.pop("was_current")
         super().__setstate__(attributes)
         for name, buffer in self._buffers.items():
             if buffer.is_inference():
                 self._buffers[name] = buffer.clone()
-        if self._read_at is None:
-            self._read_at = self.n_features._version
+        self._watch(was_current)
 
 
 def _is_distributed() -> bool:

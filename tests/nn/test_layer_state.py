@@ -73,6 +73,26 @@ def test_new_statistics_replace_those_in_use(name):
         assert_matches(other(x.clone().requires_grad_()), method(x), name)
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_follows_a_change_to_one_buffer(requires_grad):
+    layer = gs.StandardScaler().fit([1.0, 3.0]).to_torch()
+    x = torch.tensor([6.0], requires_grad=requires_grad)
+    assert layer(x).item() == 4
+    layer.StandardScaler.center.add_(1)
+    assert layer(x).item() == 3
+    layer.StandardScaler.scale = torch.tensor([2.0], dtype=torch.float64)
+    assert layer(x).item() == 1.5
+
+
+@every_kind
+def test_functional_call_uses_the_given_statistics_for_that_call(name):
+    method, layer, x = fitted(name)
+    other = SCALERS[name]().fit(skewed(name, seed=5)).to_torch()
+    own = other(x)
+    assert_matches(torch.func.functional_call(other, layer.state_dict(), x), method(x), name)
+    assert torch.equal(other(x), own)
+
+
 def test_refitting_the_scaler_leaves_the_layer_alone():
     scaler = gs.StandardScaler().fit([1.0, 3.0])
     layer = scaler.to_torch()

@@ -244,3 +244,11 @@ def test_an_unfitted_layer_raises():
 def test_a_normalizer_has_no_inverse():
     with pytest.raises(ValueError, match="no inverse"):
         gs.Normalizer().to_torch(invert=True)
+
+
+def test_a_power_inverse_matches_where_the_curve_is_nearly_flat():
+    x = torch.cat([torch.zeros(360), 3 * 1.2 ** torch.arange(40.0)])
+    scaler = gs.PowerTransformer().fit(x)
+    z = scaler.transform(x)
+    got, want = scaler.to_torch(invert=True)(z), scaler.inverse_transform(z)
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
