@@ -6,11 +6,13 @@ of the full formula (NaN, the edge of a domain, overflow).
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from scipy.special import exprel
 from torch import Tensor
 
 from gpuscale import formulas
@@ -43,7 +45,7 @@ def direct_form(map: Map, precision: np.dtype[Any], axis: int, ndim: int) -> Dir
     if isinstance(map, Log):
         return _log(map, precision, row)
     if isinstance(map, Power) and map.suits_float32 and not np.any(np.abs(map.gain) > 1e12):
-        return _power(map, precision, row)
+        return _power(map if map.inverse else _without_anchor(map), precision, row)
     return None
 
 
@@ -63,12 +65,15 @@ def _affine(map: Affine, precision: np.dtype[Any], row: Row) -> Direct:
         row(values) if needed.any() else None
         for values, needed in ((shrink, shrink != 1), (center, center), (low, shows))
     ]
-    one_pass = table[1] is None
     table.append(row(scale))
     span, bias = map.output_range(precision).tolist()[:2]
     formula: Any = formulas.affine_inverse if map.inverse else formulas.affine
     options = (span, bias) if map.inverse else (span, bias, map.clip)
-    return lambda x: formula(OPS, x, table, *options, None if one_pass else torch.empty_like(x))
+    shrink, center, low, scale = table
+    if options == (1, 0, None) and shrink is None and low is None:
+        # The usual case. On a small batch, the general form's own steps would add a fifth.
+        return lambda x: x.div(scale) if center is None else x.sub(center).div_(scale)
+    return lambda x: formula(OPS, x, table, *options, torch.empty_like(x))
 
 
 def _unit_norm(norm: str, axis: int, x: Tensor) -> Tensor | None:
@@ -91,14 +96,14 @@ def _log(map: Log, precision: np.dtype[Any], row: Row) -> Direct | None:
     log, exp = (torch.log1p, torch.expm1) if from_anchor else (torch.log, torch.exp)
     shifts = _nonzero_rows(row, *((-anchor, -anchor_low) if from_anchor else (offset, offset_low)))
     # Towards the edge of the domain, log1p magnifies the rounding of a shift.
-    lowest = -2 if from_anchor and shifts else -torch.inf
+    lowest = (-0.85 if shifts else -1) if from_anchor else 0
 
     def forward(x: Tensor) -> Tensor | None:
         for shift in shifts:
             x = x + shift
-        z = log(x, out=x) if shifts else log(x)
-        if not z.min().item() > lowest:
+        if not x.min().item() > lowest:
             return None
+        z = log(x, out=x) if shifts else log(x)
         return z if gain == 1 else z.mul_(gain)
 
     def inverse(z: Tensor) -> Tensor | None:
@@ -112,32 +117,53 @@ def _log(map: Log, precision: np.dtype[Any], row: Row) -> Direct | None:
     return inverse if map.inverse else forward
 
 
+def _without_anchor(map: Power) -> Power:
+    """The same curve with a base of 1, as in the textbook, unless that would cancel too much."""
+    if map.sides == 1 and (map.offset.any() or np.any(map.offset_low)):
+        return map
+    log_base = (np.log if map.sides == 1 else np.log1p)(map.anchor)
+    log_base += map.anchor_low / (map.anchor + map.offset)
+    exponent = map.rate * log_base
+    with np.errstate(over="ignore", invalid="ignore"):
+        bias = map.bias - map.gain * log_base * exprel(-exponent)
+        magnification = (1 + np.abs(bias)) * (2 + exponent.clip(min=0))
+    if not np.all(magnification <= LARGEST_EXPONENT):
+        return map
+    anchor, gain = np.broadcast_to(1 - map.offset, bias.shape), map.gain * np.exp(-exponent)
+    return replace(map, anchor=anchor, anchor_low=0.0, gain=gain, bias=bias)
+
+
 def _power(map: Power, precision: np.dtype[Any], row: Row) -> Direct:
     table = map.table(precision)
     shifts, at_zero, zero = _nonzero_rows(row, *table[:2]), row(table[2]), row(np.zeros(1))
     anchor, low, base, rate, gain, bias = table[3:].reshape(map.sides, 6, -1).swapaxes(0, 1)
     rate = np.where(np.abs(rate) < FLAT_RATE, FLAT_RATE, rate)
     sides = [
-        [row(side) for side in values] for values in (anchor, low, base, rate, gain / rate, bias)
+        [row(side) for side in (values[:1] if np.all(values == values[0]) else values)]
+        for values in (anchor, low, base, rate, gain / rate, bias)
     ]
+    only_side = [side[0] for side in sides] if map.sides == 1 else None
     from_anchor = bool(np.any(np.abs(table[0]) >= np.abs(anchor)))
+    is_textbook = not (np.any(anchor != 1 - table[0]) or low.any() or (only_side and shifts))
 
     def pick(beyond_zero: Tensor) -> list[Tensor]:
         """Each value's side. lerp is exact at 0 and 1, and far faster than `where`."""
-        negative = beyond_zero.sign().clamp_(max=0).neg_()
-        return [torch.lerp(plus, minus, negative) for plus, minus in sides]
+        negative = torch.lt(beyond_zero, zero, out=torch.empty_like(beyond_zero))
+        return [torch.lerp(both[0], both[1], negative) if both[1:] else both[0] for both in sides]
 
-    only_side = [side[0] for side in sides] if map.sides == 1 else None
-
-    def forward(x: Tensor) -> Tensor | None:
-        anchor, low, base, rate, gain, bias = only_side or pick(x)
-        value = x if only_side else x.abs()
+    def log_ratio(value: Tensor, anchor: Tensor, low: Tensor, base: Tensor) -> Tensor:
+        if is_textbook:
+            return value.log() if only_side else value.log1p_()
         gap = (value - anchor).sub_(low)
         for shift in shifts:
             value = value + shift
-        # log(value / base) as log1p of a positive number, which is accurate at any ratio.
+        # As log1p of a positive number, which is accurate at any ratio.
         size = value.clamp(zero, base)
-        t = torch.div(gap, size, out=size).abs_().log1p_().copysign_(gap).mul_(rate)
+        return torch.div(gap, size, out=size).abs_().log1p_().copysign_(gap)
+
+    def forward(x: Tensor) -> Tensor | None:
+        anchor, low, base, rate, gain, bias = only_side or pick(x)
+        t = log_ratio(x if only_side else x.abs(), anchor, low, base).mul_(rate)
         if not _within(t, -LARGEST_EXPONENT, LARGEST_EXPONENT):
             return None
         return torch.addcmul(bias, t.expm1_(), gain, out=t)

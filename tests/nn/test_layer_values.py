@@ -137,6 +137,17 @@ def test_log_near_the_edge_of_its_domain(offset):
         assert_matches(scaler.to_torch()(some), scaler.transform(some), "log1p")
 
 
+@pytest.mark.parametrize("method", ["box-cox", "yeo-johnson"])
+@pytest.mark.parametrize("power", [-2, -0.3, 0, 1e-6, 0.5, 2, 5])
+def test_a_power_keeps_its_digits_at_any_distance_from_the_origin(method, power):
+    noise = torch.tensor(np.random.default_rng(0).standard_normal(300), dtype=torch.float32)
+    for middle in (1e-3, 1, 4, 30, 1e4) + ((-1, -30) if method == "yeo-johnson" else ()):
+        for spread in (1e-3, 0.03, 0.2, 1):
+            x = middle * (spread * noise).exp()
+            scaler = gs.PowerTransformer(method, lambdas=[power]).fit(x)
+            assert_matches(scaler.to_torch()(x), scaler.transform(x.double()).float(), method)
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_long_rows_and_zero_rows_are_normalised(norm):
     X = torch.full((2, 20_000), 0.1)
