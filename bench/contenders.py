@@ -102,6 +102,9 @@ CONTENDERS = {
         container="tensor",
         limits=_TORCH_SEARCHES,
     ),
+    "torch module": Contender(
+        "bench.peers.on_torch:module", operations=("transform",), container="tensor"
+    ),
     "torch.compile": Contender(
         "bench.peers.on_torch:compiled",
         scalers=("standard", "min-max", "normalizer", "yeo-johnson"),

@@ -5,7 +5,7 @@ from typing import Any
 
 import gpuscale
 from bench.data import Input
-from bench.peers.formula import FormulaScaler
+from bench.peers.formula import FormulaScaler, call_module
 from bench.scalers import construct
 
 
@@ -22,11 +22,7 @@ def on_gpu(scaler: str, source: Input) -> Any:
 
 def layer(scaler: str, source: Input) -> Any:
     estimator = beside_the_data(scaler, source)
-    return FormulaScaler(lambda X: (estimator.fit(X).to_torch().to(X.device),), _call_layer)
-
-
-def _call_layer(X: Any, module: Any) -> Any:
-    return module(X)
+    return FormulaScaler(lambda X: (estimator.fit(X).to_torch().to(X.device),), call_module)
 
 
 def _in_batches(megabytes: int, scaler: str, source: Input) -> Any:

@@ -40,6 +40,7 @@ CLOSING = """\
 | CuPy | plain CuPy, written to take the steps that cuML takes; it is not cuML |
 | Array API | scikit-learn on CuPy arrays |
 | torch, torch.compile | `var_mean`, `aminmax`, a column sort, a batched golden-section search; no input checks |
+| torch module | torch's formula inside an `nn.Module` with its statistics in buffers, where "torch" is a bare function call |
 
 ## Measuring your own machine
 

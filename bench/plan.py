@@ -144,7 +144,7 @@ def cpu_cases(nbytes: float, full: bool) -> Iterator[Case]:
         Input((256, 64), container="tensor"),
         _table(nbytes / 16, 32, container="tensor"),
     ):
-        yield Case("layer", tensor, ("transform",), ("layer", "torch"))
+        yield Case("layer", tensor, ("transform",), ("layer", "torch", "torch module"))
     in_batches = ("gpuscale", "16 MB batches")
     yield Case("batches", headline, ("fit",), in_batches, (*ONE_PASS, "robust", "mad", "quantile"))
     for dtype in ("float32", "float64"):

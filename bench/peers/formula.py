@@ -31,5 +31,9 @@ def no_statistics(X: Any) -> tuple[()]:
     return ()
 
 
+def call_module(X: Any, module: Any) -> Any:
+    return module(X)
+
+
 def shift_and_divide(X: Any, center: Any, scale: Any) -> Any:
     return (X - center) / scale

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.data import Input
-from bench.peers.formula import FormulaScaler, no_statistics, shift_and_divide
+from bench.peers.formula import FormulaScaler, call_module, no_statistics, shift_and_divide
 from bench.scalers import NORMAL_TAIL, QUANTILE_LEVELS
 
 GOLDEN = (5**0.5 - 1) / 2
@@ -123,6 +123,24 @@ def _build(jit: Any, scaler: str, source: Input) -> FormulaScaler:
         return _power(*_CURVES[scaler], jit)
     statistics, formula = _RECIPES[scaler]
     return FormulaScaler(jit(statistics), jit(formula))
+
+
+class _Module(torch.nn.Module):
+    """A formula as users write it into a model, with its statistics in buffers."""
+
+    def __init__(self, scaler: FormulaScaler) -> None:
+        super().__init__()
+        self.formula = scaler.formula
+        self.names = [f"statistic_{index}" for index in range(len(scaler.fitted))]
+        for name, statistic in zip(self.names, scaler.fitted, strict=True):
+            self.register_buffer(name, statistic)
+
+    def forward(self, X: Tensor) -> Any:
+        return self.formula(X, *[getattr(self, name) for name in self.names])
+
+
+def module(scaler: str, source: Input) -> FormulaScaler:
+    return FormulaScaler(lambda X: (_Module(eager(scaler, source).fit(X)),), call_module)
 
 
 eager = partial(_build, lambda function: function)
