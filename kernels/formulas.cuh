@@ -114,7 +114,7 @@ template <class Value, bool INVERSE, int SIDES, int EDGE_BITS> struct Power {
 
     if (SIDES == 1 && axis.shifted(x) <= 0) outcome.flags |= BAD_INPUT;
     const Real u = axis.to_log(SIDES == 2 ? fabs(x) : x), v = rate * u;
-    const Real term = gain * grown(u, rate), z = term + bias;
+    const Real z = fma(gain, grown(u, rate), bias), term = z - bias;
     // The exponent magnifies the term's roundings, and so does a bias that cancels it. A
     // logarithm that is not finite makes the product NaN.
     outcome.expect(fma(u, Real(0), fabs(term)) * fmax(v, Real(1)) < LARGEST_EXPONENT * fmax(fabs(z), Real(1)), x);

@@ -49,7 +49,7 @@ template <int FIRST, int LAST, class Real> __device__ inline Real exp_series(Rea
 // expm1(rate u) / rate, which is u at a rate of 0. Written so that it does not fall as u rises.
 __device__ inline float grown(float u, float rate) {
   const float v = rate * u;
-  return fabsf(v) < 0.35f ? fmaf(u * v, exp_series<2, 6>(v), u) : (__expf(v) - 1) * quick_reciprocal(rate);
+  return fabsf(v) < 0.35f ? fmaf(u * v, exp_series<2, 6>(v), u) : Divisor<float>(rate).divide(__expf(v) - 1);
 }
 __device__ inline double grown(double u, double rate) { return fabs(rate * u) < 1e-17 ? u : expm1(rate * u) / rate; }
 
