@@ -41,6 +41,10 @@ class Ops:
     def clip(self, x: Array, lowest: float, highest: float, out: Array = None) -> Array:
         return self.xp.clip(x, lowest, highest, out=out)
 
+    def may_hold(self, condition: Array) -> bool:
+        """False only where a backend has seen that the condition holds for no value."""
+        return True
+
     def picker(self, condition: Array) -> Picker:
         """`where`, for a condition that picks from several pairs."""
         return lambda yes, no: self.xp.where(condition, yes, no)
@@ -230,22 +234,24 @@ def power_inverse(ops: Ops, z: Array, table: Table, edge_bits: int) -> Array:
 
 
 def rank_between(
-    ops: Ops, x: Array, lower: Array, upper: Array, rank: Array, last: int
+    ops: Ops, x: Array, lower: Array, upper: Array, rank: Array, last: int | None
 ) -> tuple[Array, Array]:
-    """How far x's rank is from 0 and from `last`, each accurate near its own end.
+    """How far x's rank is from 0 and, if it is given, from `last`: each accurate near its own end.
 
     x lies between two distinct quantiles, and `rank` is the rank of the lower.
     """
-    overflows = ops.xp.isinf(upper - lower)
-
-    def in_range(value: Array) -> Array:
-        return ops.choose(overflows, lambda: value * 0.5, lambda: value)
-
-    x, lower, upper = in_range(x), in_range(lower), in_range(upper)
-    below, above, gap = x - lower, upper - x, upper - lower
+    gap = upper - lower
+    if ops.may_hold(overflows := ops.xp.isinf(gap)):
+        pick = ops.picker(overflows)
+        x, lower, upper = (pick(value * 0.5, value) for value in (x, lower, upper))
+        gap = upper - lower
+    below = x - lower
     below /= gap
-    above /= gap
     below += rank
+    if last is None:
+        return below, None
+    above = upper - x
+    above /= gap
     above += (last - 1) - rank
     return below, above
 

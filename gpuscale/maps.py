@@ -44,8 +44,8 @@ def split(value: Floats, low: Floats | float, precision: np.dtype[Any]) -> tuple
 
 def _moderate(*arrays: Floats | float) -> bool:
     """Whether values are zero, NaN or far from both ends of float32's range."""
-    sizes = (np.abs(array) for array in arrays)
-    return not any(np.any((size > 1e30) | ((size < 1e-25) & (size > 0))) for size in sizes)
+    size = np.abs(np.concatenate(arrays, axis=None))
+    return not np.count_nonzero((size > 1e30) | ((size < 1e-25) & (size > 0)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,7 +94,7 @@ class Affine(Map):
     @cached_property
     def suits_float32(self) -> bool:
         # A large bias cancels where the output crosses zero.
-        plain = abs(self.bias) <= 2 and bool(np.all(self.shrink == 1))
+        plain = abs(self.bias) <= 2 and not np.count_nonzero(self.shrink != 1)
         return plain and _moderate(self.center, self.scale, self.span)
 
     def table(self, precision: np.dtype[Any]) -> np.ndarray:

@@ -389,7 +389,7 @@ class Transformer(  # type: ignore[call-arg]
         vector = (value if type(value) is np.ndarray else host_array(value)).ravel()
         if vector.size not in (1, width):
             raise ValueError(f"{name} has {vector.size} entries, but there are {width} features.")
-        return np.full(width, vector, np.float64)
+        return (vector if vector.size == width else vector.repeat(width)).astype(np.float64)
 
     def _vector_if(self, wanted: bool, name: str, otherwise: float) -> Floats:
         return self._vector(name) if wanted else np.full(self._width() or 1, otherwise)

@@ -4,7 +4,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from gpuscale.backends.cpu.backend import CpuBackend
-from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, LONG_RUN, TILE
+from gpuscale.backends.cpu.tiles import HUGE_TILE, LANES, LONG_RUN, TILE
 
 CPU = CpuBackend()
 
@@ -18,9 +18,9 @@ SHAPES = [
     (LONG_RUN - 1, 7),
     (LONG_RUN, 7),
     (TILE + 1, 1),
-    (LARGE_TILE // 3 + 50, 3),
+    (HUGE_TILE // 3 + 50, 3),
     (2311, 127),
-    (70, LANES + 1),
+    (HUGE_TILE // LANES + 2, LANES + 1),
     (3, 100_000),
 ]
 

@@ -4,7 +4,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, float_for, packed, summarise
+from gpuscale.backends.cpu.tiles import HUGE, Strip, arrange, float_for, packed, summarise
 from gpuscale.summaries import Extrema
 
 
@@ -29,7 +29,7 @@ def _strip_extrema(block: np.ndarray, strip: Strip) -> np.ndarray:
 def extrema(block: np.ndarray) -> Extrema:
     (block,) = arrange(block)
     work = partial(_strip_extrema, block)
-    low, high, gaps = summarise(work, block, np.fmax, LARGE).astype(np.float64)
+    low, high, gaps = summarise(work, block, np.fmax, HUGE).astype(np.float64)
     # Adding to zero turns -0.0 into 0.0: fmin and fmax may return either.
     found = Extrema(block.shape[0] * block.shape[2], gaps > 0, 0.0 - low, 0.0 + high)
     return found.require_finite()

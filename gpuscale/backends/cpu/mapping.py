@@ -11,7 +11,7 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
 from gpuscale.backends.cpu.norms import apply_unit_norm
 from gpuscale.backends.cpu.ops import NumpyOps, TrialOps
-from gpuscale.backends.cpu.tiles import LARGE, SMALL, Cut, Strip, arrange, packed, run_strips
+from gpuscale.backends.cpu.tiles import HUGE, LARGE, SMALL, Cut, Strip, arrange, packed, run_strips
 from gpuscale.maps import (
     FLOAT64,
     NORMAL_LIMIT,
@@ -91,20 +91,14 @@ def _ranker_width(map: Quantile) -> int:
 def _quantile_kernel(map: Quantile, precision: np.dtype, block: np.ndarray, strip: Strip) -> Kernel:
     def prepare() -> ranking.Ranker:
         some = Quantile(map.quantiles[:, strip.features], map.normal)
-        return ranking.Ranker(some.table(precision, block.dtype))
+        return ranking.Ranker(some.table(precision, block.dtype), map.normal)
 
     # Large tables are kept only for calls with so few rows that building them would be the work.
     rows = block.size // block.shape[1]
     keep = block.shape[1] <= _ranker_width(map) or 4 * rows < len(map.quantiles)
     key = (precision, block.dtype, strip.features.start, strip.features.stop)
     ranker = _cached(map, key, prepare) if keep else prepare()
-    guided = ranking.guide_pays(block)
-
-    def kernel(ops: NumpyOps, x: np.ndarray, out: Any) -> np.ndarray:
-        below, above = ranker.rank(ops, x, strip, guided)
-        return ranking.score(ops, below, above, ranker.last, map.normal, out)
-
-    return kernel
+    return partial(ranker.score, strip, ranking.guide_pays(block))
 
 
 def _inverse_quantile_kernel(map: Quantile, source: np.dtype, strip: Strip) -> Kernel:
@@ -139,11 +133,13 @@ def _map_strip(
     return infinite, ops.refused
 
 
-def _cut(map: Map, block: np.ndarray) -> Cut:
+def _cut(map: Map, block: np.ndarray, writes_directly: bool) -> Cut:
     if isinstance(map, Quantile) and not map.inverse:
         # A guide makes each feature's tables about four times the size.
         return Cut(features=max(1, _ranker_width(map) // (4 if ranking.guide_pays(block) else 1)))
-    return LARGE if isinstance(map, Affine) else SMALL
+    if isinstance(map, Affine):
+        return HUGE if writes_directly else LARGE
+    return SMALL
 
 
 def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
@@ -154,7 +150,7 @@ def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
     precision = FLOAT64 if inverts_ranks else map.precision(block.dtype, out.dtype)
     work = partial(_map_strip, map, precision, block, out, check)
     flags = Flags.NONE
-    for infinite, refused in set(run_strips(work, block, _cut(map, block))):
+    for infinite, refused in set(run_strips(work, block, _cut(map, block, out.dtype == precision))):
         if infinite:
             flags |= Flags.BAD_INPUT
         if refused and check:

@@ -8,7 +8,7 @@ import numpy as np
 from gpuscale import formulas
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, TILE, row_spans, spans
+from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, TILE, row_spans, spans, strip_length
 from gpuscale.maps import FLOAT32, FLOAT64, UnitNorm
 
 NARROW_ROW = 6
@@ -21,20 +21,25 @@ _TRUSTED = {FLOAT32: (1e-30, 1e38), FLOAT64: (1e-290, 1e308)}
 """Sums that neither overflowed nor lost terms to underflow."""
 
 
+def _short_sums(x: np.ndarray, norm: str, order: Any) -> np.ndarray:
+    """Running sums of magnitudes or squares, over the third axis from the end."""
+    if norm == "l2" and order == "K":
+        return np.einsum("...foi,...foi->...oi", x, x)
+    return np.einsum("...foi->...oi", (np.abs if norm == "l1" else np.square)(x, order=order))
+
+
 def _totals(tile: np.ndarray, norm: str, order: Any) -> np.ndarray:
     """The largest magnitude, or the sum of magnitudes or squares, over the first axis."""
-    contiguous = tile.strides[0] == tile.itemsize
-    short = len(tile) <= SHORT_SUM * (_SUMS_AT_ONCE if contiguous else 1)
     if norm == "max":
         # NumPy is slow to reduce along a short axis that is contiguous.
         return np.abs(tile, order="C" if len(tile) <= SHORT_SUM else order).max(axis=0)
-    if short and norm == "l2" and order == "K":
-        return np.einsum("foi,foi->oi", tile, tile)
-    terms = (np.abs if norm == "l1" else np.square)(tile, order=order)
-    if short:
-        return np.einsum("foi->oi", terms)
-    # Along a contiguous axis NumPy adds pairwise.
-    return terms.sum(axis=0, dtype=None if terms.strides[0] == terms.itemsize else FLOAT64)
+    short = SHORT_SUM * (_SUMS_AT_ONCE if tile.strides[0] == tile.itemsize else 1)
+    if len(tile) <= short:
+        return _short_sums(tile, norm, order)
+    whole = len(tile) - len(tile) % short
+    groups = tile[:whole].reshape(-1, short, *tile.shape[1:])
+    total: np.ndarray = _short_sums(groups, norm, order).sum(axis=0, dtype=FLOAT64)
+    return total + _short_sums(tile[whole:], norm, order) if whole < len(tile) else total
 
 
 def _normalise(
@@ -55,12 +60,12 @@ def _normalise(
     merge = np.maximum if norm == "max" else np.add
     total = parts[0] if len(parts) == 1 else merge.reduce(parts, dtype=FLOAT64)
     least, most = _TRUSTED[precision]
-    trusted = (total >= least) & (total <= most)
     norms = (np.sqrt(total) if norm == "l2" else total).astype(precision, copy=False)
-    if np.count_nonzero(trusted) == trusted.size:
+    if least <= total.min() and total.max() <= most:
         np.divide(x, norms, out=z, order=order)
         return True
     # The other rows are divided by 1 at first, so that an in-place call still has them.
+    trusted = (total >= least) & (total <= most)
     outer, inner = np.divmod(np.flatnonzero(~trusted), x.shape[2])
     norms[outer, inner] = 1
     np.divide(x, norms, out=z, order=order)
@@ -81,4 +86,6 @@ def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
     width = min(features, LARGE_TILE // length)
     rows = row_spans(outer, inner, max(length, LARGE_TILE // features))
     work = partial(_normalise, map.norm, map.precision(block.dtype, out.dtype), block, out, width)
-    return all(run(work, rows))
+    # Threads that took turns at adjacent tiles would both clear each new huge page of the output.
+    tasks = [rows[some] for some in spans(len(rows), strip_length(len(rows)))]
+    return all(all(finite) for finite in run(lambda task: [work(tile) for tile in task], tasks))

@@ -46,6 +46,9 @@ class NumpyOps(Ops):
     def clip(self, x: Array, lowest: float, highest: float, out: Array = None) -> Array:
         return x.clip(lowest, highest, out=out)
 
+    def may_hold(self, condition: Array) -> bool:
+        return bool(np.count_nonzero(condition))
+
     def picker(self, condition: Array) -> Picker:
         taken = np.count_nonzero(condition)
         if taken in (0, condition.size):
@@ -71,7 +74,7 @@ class NumpyOps(Ops):
         return super().choose(condition, yes, no)
 
     def refuse(self, outside: Array, x: Array) -> Array:
-        if not np.count_nonzero(outside):
+        if not self.may_hold(outside):
             return x
         self.refused = True
         return super().refuse(outside, x)

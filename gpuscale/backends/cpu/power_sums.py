@@ -23,8 +23,11 @@ _NARROW = 16.0
 """From this stretch, the rounding of a ratio near 1 would show in its logarithm."""
 _FEW_FEATURES = 32
 """In a tile, where there are rows enough to fill it: the dot products are then long."""
-_LONGEST_DOT = 4096
-"""BLAS would split a much longer one among threads, and the sum would depend on their number."""
+_DOT_LENGTH = 512
+"""Pieces this short stay in cache, and are so many that NumPy releases the GIL for them.
+
+BLAS would also split a long one among threads, and the sum would depend on their number.
+"""
 
 
 def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
@@ -62,10 +65,14 @@ def _strip_sums(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
             np.multiply(u, pick(rate[-1, :, None], rate[0, :, None]), out=x)
             np.exp(x, out=x)
             x -= 1
+        factors = np.empty((3, *x.shape))
         for side, member in enumerate(members):
             mild = gentle[side]
             v = fifth if mild.all() else np.where(mild[:, None], fifth, x) if mild.any() else x
-            found = _side_sums(powers, v, member, shared=len(members) == 2)
+            factors[0] = member
+            np.multiply(factors[0], v, out=factors[1])
+            np.square(factors[1], out=factors[2])
+            found = _products(powers, factors)
             sums[:, :, :, side] += np.where(np.array([mild, ~mild])[:, None, None], found, 0.0)
     return sums
 
@@ -100,25 +107,22 @@ def _logs(
     return out
 
 
-def _side_sums(powers: Floats, v: Floats, member: np.ndarray, shared: bool) -> Floats:
-    """(j, k, features). `shared` says that the arrays also hold the other side's values."""
-    sums = np.empty((3, POWER_TERMS, len(v)))
-    if shared:
-        weight = member.astype(np.float64)
-        v = v * weight
-        sums[0] = weight.sum(axis=1), *_dots(powers, weight)
-    else:
-        sums[0] = member.sum(axis=1, dtype=np.int32), *powers.sum(axis=2)
-    for j, factor in ((1, v), (2, v * v)):
-        # Pairwise, because the variance may cancel these sums' leading digits.
-        sums[j] = factor.sum(axis=1), *_dots(powers, factor)
-    return sums
+def _products(powers: Floats, factors: Floats) -> Floats:
+    """(j, k, features): the sums of factor j times u**k."""
+    whole = powers.shape[-1] - powers.shape[-1] % _DOT_LENGTH
+    dots = _dots(powers[..., None, whole:], factors[..., None, whole:])
+    if whole:
+        shape = powers.shape[1], -1, _DOT_LENGTH
+        dots += _dots(*(each[..., :whole].reshape(len(each), *shape) for each in (powers, factors)))
+    # Pairwise, because the variance may cancel these sums' leading digits.
+    return np.concatenate([factors.sum(axis=-1)[:, None], dots], axis=1)
 
 
-def _dots(a: Floats, b: Floats) -> Floats:
-    starts = range(0, b.shape[-1], _LONGEST_DOT)
-    pieces = (np.s_[..., start : start + _LONGEST_DOT] for start in starts)
-    return np.sum([np.vecdot(a[piece], b[piece]) for piece in pieces], axis=0)
+def _dots(powers: Floats, factors: Floats) -> Floats:
+    """Both are (rows, features, pieces, length). All dots of one piece are taken together."""
+    a, b = powers.transpose(1, 2, 0, 3), factors.transpose(1, 2, 0, 3)
+    dots: Floats = np.vecdot(a[:, :, None], b[:, :, :, None], order="C")
+    return dots.sum(axis=1).transpose(1, 2, 0)
 
 
 def _from_moments(moments: Floats, rate: Floats) -> Floats:

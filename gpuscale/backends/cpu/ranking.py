@@ -21,16 +21,17 @@ def guide_pays(block: np.ndarray) -> bool:
 
 
 class Ranker:
-    """Search tables for some features. Knots are distinct quantiles, padded with NaN."""
+    """Search tables for some features. Knots are distinct quantiles, then one NaN or more."""
 
-    def __init__(self, quantiles: np.ndarray) -> None:
+    def __init__(self, quantiles: np.ndarray, normal: bool) -> None:
+        self.normal = normal
         columns = np.ascontiguousarray(quantiles.T)
         features, levels = columns.shape
         self.last = max(levels - 1, 1)
         ends_run = np.ones(columns.shape, bool)
         np.not_equal(columns[:, :-1], columns[:, 1:], out=ends_run[:, :-1])
         self.counts = np.count_nonzero(ends_run, axis=1)
-        self.width = int(self.counts.max())
+        self.width = int(self.counts.max()) + 1
         used = np.arange(self.width) < self.counts[:, None]
         each, top = np.arange(features), self.counts - 1
 
@@ -88,7 +89,7 @@ class Ranker:
         """The flat index of the last knot at or below each x."""
         if x.size * self.width <= FEW_COMPARISONS:
             passed = self.knots[:, None, 1:] <= x[..., None]
-            return np.asarray(passed.sum(axis=-1) + self.starts[:, None])
+            return np.asarray(passed.argmin(axis=-1) + self.starts[:, None])
         if guided:
             guide, window = self._guide
             index = guide.take(self._bucket(x, strip.lay_out(self._squash)), mode="clip")
@@ -103,27 +104,28 @@ class Ranker:
             window -= half
         return index
 
-    def rank(
-        self, ops: NumpyOps, x: np.ndarray, strip: Strip, guided: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """See `formulas.rank_between`."""
-        lowest, highest = strip.lay_out(self.ends)
-        inside = np.minimum(np.maximum(x, lowest), highest)
+    def score(
+        self, strip: Strip, guided: bool, ops: NumpyOps, x: np.ndarray, out: np.ndarray
+    ) -> np.ndarray:
+        """Each value's rank as a share of all ranks, or as a normal score."""
+        ends = strip.lay_out(self.ends)
+        inside = np.minimum(np.maximum(x, ends[0]), ends[1])
         index = self._search(inside, strip, guided)
         lower, upper = self.knots.take(index, mode="clip"), self.uppers.take(index, mode="clip")
         index += index
         # x, not `inside`: a value above a constant column has the top rank.
         index += x > lower
         rank = self.ranks.take(index, mode="clip")
-        return formulas.rank_between(ops, inside, lower, upper, rank, self.last)
+        last = self.last if self.normal else None
+        below, above = formulas.rank_between(ops, inside, lower, upper, rank, last)
+        if self.normal:
+            return _normal_score(ops, below, above, self.last, out)
+        return np.divide(below, self.last, out=out)
 
 
-def score(
-    ops: NumpyOps, below: np.ndarray, above: np.ndarray, last: int, normal: bool, out: np.ndarray
+def _normal_score(
+    ops: NumpyOps, below: np.ndarray, above: np.ndarray, last: int, out: np.ndarray
 ) -> np.ndarray:
-    """A rank as a share of all ranks, or as a normal score."""
-    if not normal:
-        return np.divide(below, last, out=out)
     if below.dtype == np.float32:
         return formulas.normal_score(ops, below, above, last, out)
     z = np.copysign(ndtri(np.minimum(below, above) / last), below - above)

@@ -23,6 +23,8 @@ TILE = 1 << 16
 """For long formulas, whose temporaries should stay in cache."""
 LARGE_TILE = 1 << 18
 """For a few cheap steps, between which threads would otherwise queue for the GIL."""
+HUGE_TILE = 1 << 19
+"""For bare sweeps with no temporaries, where the calls around them are much of the time."""
 LANES = 1 << 12
 """What NumPy's inner loop should cover: short rows are folded together up to this."""
 LONG_RUN = 256
@@ -42,7 +44,7 @@ class Cut(NamedTuple):
     features: int = LARGE_TILE
 
 
-SMALL, LARGE = Cut(), Cut(LARGE_TILE)
+SMALL, LARGE, HUGE = Cut(), Cut(LARGE_TILE), Cut(HUGE_TILE)
 
 
 def arrange(block: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
@@ -118,6 +120,9 @@ class Strip:
         """The fast part of a reduction over rows. The lanes of a strip's tiles can be combined."""
         if self.inner:
             return ufunc.reduce(tile, axis=-4, dtype=dtype)
+        if tile.shape[-4] == 1 and dtype is None:
+            # The same as below, with less set-up for each run.
+            return ufunc.reduceat(tile[..., 0, :, :, :], [0], axis=-1)
         return ufunc.reduce(tile, axis=(-4, -1), dtype=dtype)[..., None]
 
     def count(self, mask: np.ndarray) -> np.ndarray:
@@ -129,6 +134,8 @@ class Strip:
 
     def finish(self, ufunc: np.ufunc, lanes: np.ndarray) -> np.ndarray:
         """Lanes, with any leading axes, reduced to one value for each feature."""
+        if lanes.shape[-3] == lanes.shape[-1] == 1:
+            return lanes[..., 0, :, 0]
         if self.fold > lanes.shape[-2]:
             # NumPy is fast along the contiguous axis, if it is long, and adds pairwise there.
             return ufunc.reduce(np.ascontiguousarray(lanes.swapaxes(-3, -2)), axis=(-2, -1))
@@ -144,7 +151,7 @@ def _fold(rows: int, row_size: int) -> int:
     return next((fold for fold in range(most, most // 2, -1) if rows % fold == 0), most)
 
 
-def _strip_length(tiles: int) -> int:
+def strip_length(tiles: int) -> int:
     """Tiles in a strip: enough to repay its set-up, in an even number of strips for the threads."""
     tasks = min(max(2, tiles // 8 * 2), MOST_THREADS * ceil(tiles / (MOST_THREADS * STRIP_TILES)))
     return max(2, ceil(tiles / tasks))
@@ -166,7 +173,7 @@ def strips(shape: tuple[int, int, int], cut: Cut = SMALL) -> tuple[Strip, ...]:
         for groups, along in row_spans(outer // fold, inner, cut.values // (fold * width))
     ]
     columns = spans(features, width)
-    per_strip = _strip_length(len(rows) * len(columns))
+    per_strip = strip_length(len(rows) * len(columns))
     found = [
         Strip(some, tuple(rows[tiles]), fold, lane)
         for tiles, some in product(spans(len(rows), per_strip), columns)
