@@ -100,10 +100,16 @@ class Affine(Map):
     def table(self, precision: np.dtype[Any]) -> np.ndarray:
         """Rows: shrink, center, center_low, scale. Forward, x is multiplied by shrink first."""
         # x - center must not overflow either.
-        more = np.where(np.abs(self.center) > 1e290, 0.25, 1.0)
-        shrink = self.shrink * more
-        center = split(self.center * shrink, self.center_low * shrink, precision)
-        return np.array([shrink, *center, self.scale * more], precision)
+        shrink, center, low, scale = self.shrink, self.center, self.center_low, self.scale
+        if np.count_nonzero(huge := np.abs(center) > 1e290):
+            more = np.where(huge, 0.25, 1.0)
+            shrink, scale = shrink * more, scale * more
+        if np.count_nonzero(shrink != 1):
+            center, low = center * shrink, low * shrink
+        table = np.empty((4, len(center)), precision)
+        table[0], table[3] = shrink, scale
+        table[1], table[2] = split(center, low, precision)
+        return table
 
     def output_range(self, precision: np.dtype[Any]) -> np.ndarray:
         """span, bias, lowest, highest; rounded so that span + bias does not overshoot."""

@@ -11,8 +11,19 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
 from gpuscale.backends.cpu.norms import apply_unit_norm
 from gpuscale.backends.cpu.ops import NumpyOps, TrialOps
-from gpuscale.backends.cpu.tiles import HUGE, LARGE, SMALL, Cut, Strip, arrange, packed, run_strips
+from gpuscale.backends.cpu.tiles import (
+    HUGE,
+    LARGE,
+    MEDIUM,
+    SMALL,
+    Cut,
+    Strip,
+    arrange,
+    packed,
+    run_strips,
+)
 from gpuscale.maps import (
+    FLOAT32,
     FLOAT64,
     NORMAL_LIMIT,
     Affine,
@@ -43,7 +54,8 @@ def _affine_kernel(map: Affine, precision: np.dtype, strip: Strip) -> Kernel:
         shrink, center, low, scale = map.table(precision)
         span, bias, *clip = map.output_range(precision).tolist()
         # Each step is a sweep of the tile: skip those that move no result by a rounding of 1.
-        low[abs(low) * abs(span) <= abs(scale) * np.finfo(precision).eps] = 0
+        if np.count_nonzero(low != 0):
+            low[abs(low) * abs(span) <= abs(scale) * np.finfo(precision).eps] = 0
         steps = zip((shrink, center, low), (1, 0, 0), strict=True)
         rows = [row if np.count_nonzero(row != idle) else None for row, idle in steps]
         clipping = {"clip": clip} if map.clip and not map.inverse else {}
@@ -133,13 +145,13 @@ def _map_strip(
     return infinite, ops.refused
 
 
-def _cut(map: Map, block: np.ndarray, writes_directly: bool) -> Cut:
+def _cut(map: Map, precision: np.dtype, block: np.ndarray, out: np.ndarray) -> Cut:
     if isinstance(map, Quantile) and not map.inverse:
         # A guide makes each feature's tables about four times the size.
         return Cut(features=max(1, _ranker_width(map) // (4 if ranking.guide_pays(block) else 1)))
     if isinstance(map, Affine):
-        return HUGE if writes_directly else LARGE
-    return SMALL
+        return HUGE if out.dtype == precision else LARGE
+    return MEDIUM if precision == FLOAT32 and not map.inverse else SMALL
 
 
 def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
@@ -150,7 +162,7 @@ def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
     precision = FLOAT64 if inverts_ranks else map.precision(block.dtype, out.dtype)
     work = partial(_map_strip, map, precision, block, out, check)
     flags = Flags.NONE
-    for infinite, refused in set(run_strips(work, block, _cut(map, block, out.dtype == precision))):
+    for infinite, refused in set(run_strips(work, block, _cut(map, precision, block, out))):
         if infinite:
             flags |= Flags.BAD_INPUT
         if refused and check:

@@ -8,7 +8,16 @@ import numpy as np
 from gpuscale import formulas
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import LANES, LARGE_TILE, TILE, row_spans, spans, strip_length
+from gpuscale.backends.cpu.tiles import (
+    HUGE_TILE,
+    LANES,
+    LARGE_TILE,
+    LONG_RUN,
+    TILE,
+    row_spans,
+    spans,
+    strip_length,
+)
 from gpuscale.maps import FLOAT32, FLOAT64, UnitNorm
 
 NARROW_ROW = 6
@@ -82,10 +91,20 @@ def _normalise(
 def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
     """Returns whether the block, which must be arranged, is finite."""
     outer, features, inner = block.shape
-    length = min(inner, max(LANES // 4, LARGE_TILE // features))
-    width = min(features, LARGE_TILE // length)
-    rows = row_spans(outer, inner, max(length, LARGE_TILE // features))
-    work = partial(_normalise, map.norm, map.precision(block.dtype, out.dtype), block, out, width)
+    precision = map.precision(block.dtype, out.dtype)
+    values = HUGE_TILE if precision == FLOAT32 else LARGE_TILE  # The same bytes.
+    length = min(inner, max(LANES // 4, values // features))
+    width = min(features, values // length)
+    rows = row_spans(outer, inner, max(length, values // features))
+    work = partial(_normalise, map.norm, precision, block, out, width)
+
+    def task(tiles: list[tuple[slice, slice]]) -> list[bool]:
+        if inner == 1 and features < LONG_RUN:
+            # NumPy spreads the norms of short rows in its buffer. `run` restores the size.
+            np.setbufsize(LANES)
+        return [work(tile) for tile in tiles]
+
     # Threads that took turns at adjacent tiles would both clear each new huge page of the output.
-    tasks = [rows[some] for some in spans(len(rows), strip_length(len(rows)))]
-    return all(all(finite) for finite in run(lambda task: [work(tile) for tile in task], tasks))
+    per_task = min(strip_length(len(rows)), len(rows) // 2)
+    tasks = [rows[some] for some in spans(len(rows), per_task)]
+    return all(all(finite) for finite in run(task, tasks))

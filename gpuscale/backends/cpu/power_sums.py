@@ -6,13 +6,13 @@ in u, so v = u**POWER_TERMS gives the moments that it needs. Elsewhere v = expm1
 the sums are divided by the rate as series.
 """
 
-from functools import partial
+from functools import partial, reduce
 from math import factorial
 
 import numpy as np
 
 from gpuscale.backends.cpu.ops import NumpyOps, keep_where
-from gpuscale.backends.cpu.tiles import TILE, Cut, Strip, arrange, summarise
+from gpuscale.backends.cpu.tiles import MEDIUM_TILE, Cut, Strip, arrange, summarise
 from gpuscale.formulas import Picker, log_ratio
 from gpuscale.summaries import POWER_TERMS, PowerProbe, PowerSums
 from gpuscale.typing import Floats
@@ -32,7 +32,7 @@ BLAS would also split a long one among threads, and the sum would depend on thei
 
 def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
     (block,) = arrange(block)
-    cut = Cut(features=max(_FEW_FEATURES, TILE * block.shape[1] // block.size))
+    cut = Cut(MEDIUM_TILE, max(_FEW_FEATURES, MEDIUM_TILE * block.shape[1] // block.size))
     sums = summarise(partial(_strip_series, block, probe), block, cut=cut)
     return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])
 
@@ -40,40 +40,42 @@ def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
 def _strip_series(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
     """The fields of `PowerSums`, stacked."""
     rate = probe.rate[:, strip.features]
-    gentle, steep = _strip_sums(block, probe, strip)
+    gentle, steep = reduce(
+        np.add, (_tile_sums(tile, probe, strip.features) for tile in strip.tiles(block))
+    )
     moments = gentle.reshape(-1, *rate.shape)[1:]
     values, squares = _from_moments(moments, rate) + _from_growth(steep, rate)
     return np.concatenate([gentle[0, :2] + steep[0, :2], values, squares])
 
 
-def _strip_sums(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
+def _tile_sums(tile: np.ndarray, probe: PowerProbe, columns: slice) -> Floats:
     """(gentle or steep, j, k, sides, features)"""
-    rate = probe.rate[:, strip.features]
-    sums = np.zeros((2, 3, POWER_TERMS, *rate.shape))
-    for tile in strip.tiles(block):
-        x = np.moveaxis(tile, 2, 0).astype(np.float64, order="C").reshape(rate.shape[1], -1)
-        members = [x >= 0, x < 0] if len(rate) == 2 else [x == x]
-        pick = NumpyOps().picker(members[1]) if len(rate) == 2 else lambda _, only: only
-        powers = np.empty((POWER_TERMS - 1, *x.shape))
-        u = _logs(x, members, pick, probe, strip.features, out=powers[0])
-        for k in range(1, len(powers)):
-            np.multiply(powers[k - 1], u, out=powers[k])
+    rate = probe.rate[:, columns]
+    x = np.moveaxis(tile, 2, 0).astype(np.float64, order="C").reshape(rate.shape[1], -1)
+    members = [x >= 0, x < 0] if len(rate) == 2 else [x == x]
+    pick = NumpyOps().picker(members[1]) if len(rate) == 2 else lambda _, only: only
+    powers = np.empty((POWER_TERMS - 1, *x.shape))
+    u = _logs(x, members, pick, probe, columns, out=powers[0])
+    for k in range(1, len(powers)):
+        np.multiply(powers[k - 1], u, out=powers[k])
 
-        gentle = abs(rate) * np.sqrt(powers[1].max(axis=1)) <= _GENTLE
-        fifth = powers[-1] * u if gentle.any() else x
-        if not gentle.all():
-            np.multiply(u, pick(rate[-1, :, None], rate[0, :, None]), out=x)
-            np.exp(x, out=x)
-            x -= 1
-        factors = np.empty((3, *x.shape))
-        for side, member in enumerate(members):
-            mild = gentle[side]
-            v = fifth if mild.all() else np.where(mild[:, None], fifth, x) if mild.any() else x
-            factors[0] = member
-            np.multiply(factors[0], v, out=factors[1])
-            np.square(factors[1], out=factors[2])
-            found = _products(powers, factors)
-            sums[:, :, :, side] += np.where(np.array([mild, ~mild])[:, None, None], found, 0.0)
+    gentle = abs(rate) * np.sqrt(powers[1].max(axis=1)) <= _GENTLE
+    if not gentle.all():
+        np.multiply(u, pick(rate[-1, :, None], rate[0, :, None]), out=x)
+        np.exp(x, out=x)
+        x -= 1
+    sums = np.empty((2, 3, POWER_TERMS, *rate.shape))
+    factors = np.empty((3, *x.shape))
+    weight, once, twice = factors
+    for side, member in enumerate(members):
+        mild = gentle[side]
+        v = np.multiply(powers[-1], u, out=once) if mild.any() else x
+        if mild.any() and not mild.all():
+            np.copyto(v, x, where=~mild[:, None])
+        weight[...] = member
+        np.square(np.multiply(weight, v, out=once), out=twice)
+        found = _products(powers, factors)
+        sums[:, :, :, side] = np.where(np.array([mild, ~mild])[:, None, None], found, 0.0)
     return sums
 
 

@@ -21,14 +21,18 @@ R = TypeVar("R")
 # Sizes in values, measured on an AMD EPYC with 512 kB of L2 cache a core.
 TILE = 1 << 16
 """For long formulas, whose temporaries should stay in cache."""
+MEDIUM_TILE = 3 << 15
+"""For long formulas with less scratch memory a value: fewer calls, so less waiting for the GIL."""
 LARGE_TILE = 1 << 18
 """For a few cheap steps, between which threads would otherwise queue for the GIL."""
 HUGE_TILE = 1 << 19
-"""For bare sweeps with no temporaries, where the calls around them are much of the time."""
+"""For bare sweeps with little scratch memory, where the calls around them are much of the time."""
 LANES = 1 << 12
 """What NumPy's inner loop should cover: short rows are folded together up to this."""
 LONG_RUN = 256
 """From this many adjacent values of one feature, NumPy's loop runs well along them."""
+MANY_RUNS = 500
+"""NumPy's `reduceat` keeps the GIL unless it has more results than this."""
 STRIP_TILES = 16
 """The most tiles in a strip, which also bounds how long a running sum gets."""
 
@@ -44,7 +48,7 @@ class Cut(NamedTuple):
     features: int = LARGE_TILE
 
 
-SMALL, LARGE, HUGE = Cut(), Cut(LARGE_TILE), Cut(HUGE_TILE)
+SMALL, MEDIUM, LARGE, HUGE = Cut(), Cut(MEDIUM_TILE), Cut(LARGE_TILE), Cut(HUGE_TILE)
 
 
 def arrange(block: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
@@ -120,7 +124,7 @@ class Strip:
         """The fast part of a reduction over rows. The lanes of a strip's tiles can be combined."""
         if self.inner:
             return ufunc.reduce(tile, axis=-4, dtype=dtype)
-        if tile.shape[-4] == 1 and dtype is None:
+        if tile.shape[-4] == 1 and tile.shape[-2] > MANY_RUNS and dtype is None:
             # The same as below, with less set-up for each run.
             return ufunc.reduceat(tile[..., 0, :, :, :], [0], axis=-1)
         return ufunc.reduce(tile, axis=(-4, -1), dtype=dtype)[..., None]
