@@ -26,6 +26,8 @@ SHORT_SUM = 32
 """Up to this many terms, a running float32 sum is accurate enough."""
 _SUMS_AT_ONCE = 4
 """Along a contiguous axis, einsum keeps at least this many running sums."""
+_FEW_TERMS = 4
+"""A long sum across strides goes to float64 in groups too short to add error of note."""
 _TRUSTED = {FLOAT32: (1e-30, 1e38), FLOAT64: (1e-290, 1e308)}
 """Sums that neither overflowed nor lost terms to underflow."""
 
@@ -42,11 +44,13 @@ def _totals(tile: np.ndarray, norm: str, order: Any) -> np.ndarray:
     if norm == "max":
         # NumPy is slow to reduce along a short axis that is contiguous.
         return np.abs(tile, order="C" if len(tile) <= SHORT_SUM else order).max(axis=0)
-    short = SHORT_SUM * (_SUMS_AT_ONCE if tile.strides[0] == tile.itemsize else 1)
+    contiguous = tile.strides[0] == tile.itemsize
+    short = SHORT_SUM * (_SUMS_AT_ONCE if contiguous else 1)
     if len(tile) <= short:
         return _short_sums(tile, norm, order)
-    whole = len(tile) - len(tile) % short
-    groups = tile[:whole].reshape(-1, short, *tile.shape[1:])
+    group = short if contiguous else _FEW_TERMS
+    whole = len(tile) - len(tile) % group
+    groups = tile[:whole].reshape(-1, group, *tile.shape[1:])
     total: np.ndarray = _short_sums(groups, norm, order).sum(axis=0, dtype=FLOAT64)
     return total + _short_sums(tile[whole:], norm, order) if whole < len(tile) else total
 
