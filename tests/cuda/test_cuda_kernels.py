@@ -11,7 +11,9 @@ from tests.emulator import sanitizers
 pytestmark = pytest.mark.emulator
 
 # Those that read all of X, but for selection's rare later rounds (KEYED is true).
-HOT = re.compile(r"summarise|screen|map_columns|rank_columns|unit_\w*rows|(count|gather)_bins<.*false")
+HOT = re.compile(
+    r"summarise|screen|map_columns|rank_columns|unit_\w*rows|(count|gather)_bins<.*false"
+)
 
 
 def test_every_kernel_is_launched():
