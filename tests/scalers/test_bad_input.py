@@ -118,7 +118,7 @@ def test_use_before_a_successful_fit(kind):
         (gs.StandardScaler(channel_axis=2), "out of range"),
         (gs.StandardScaler(columns=["a"]), "needs X to be a frame"),
         (gs.StandardScaler(columns=["a", "a"]), "distinct names"),
-        (gs.StandardScaler(columns={"a", "b"}), "distinct names"),
+        (gs.StandardScaler(columns={"a"}), "distinct names"),
         (gs.StandardScaler(columns=[True, False]), "distinct names"),
         (gs.StandardScaler(columns="a"), "'columns' parameter"),
     ],
