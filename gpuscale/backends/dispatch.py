@@ -35,6 +35,7 @@ class Threshold(NamedTuple):
     warm: float
 
 
+# Cautious estimates. `python -m bench --suite host` measures where a GPU starts to pay.
 HOST_THRESHOLDS = {
     Work.LIGHT: Threshold(cold=math.inf, warm=math.inf),
     Work.LOGARITHM: Threshold(cold=4096 * MIB, warm=256 * MIB),

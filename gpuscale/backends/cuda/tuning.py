@@ -1,4 +1,4 @@
-"""Launch sizes and thresholds, chosen on an NVIDIA H200."""
+"""Launch sizes and thresholds, sized for Hopper cards. `python -m bench` shows their effect."""
 
 # Walks over columns (kernels/walk.cuh).
 THREADS = 256
