@@ -1,6 +1,7 @@
 """The scalers behind the files in version_1/. Those files are never regenerated."""
 
 import numpy as np
+import pandas as pd
 
 import gpuscale as gs
 
@@ -34,6 +35,19 @@ CASES = {
     "yeo_johnson_raw": (gs.PowerTransformer(standardize=False, lambdas=[0, 0.5, -1]), ORDINARY),
     "quantile": (gs.QuantileTransformer(n_quantiles=6, output_distribution="normal"), WIDEST),
 }
+
+NARROW = (ORDINARY - [0.5, 0, 0]).astype(np.float32)
+NARROW_CASES = {
+    "standard_float32": (gs.StandardScaler(), NARROW),
+    "min_max_float32": (gs.MinMaxScaler(), NARROW),
+    "log_float32": (gs.LogTransformer(), NARROW),
+    "box_cox_float32": (gs.PowerTransformer("box-cox", offset="auto"), NARROW),
+    "yeo_johnson_float32": (gs.PowerTransformer(), NARROW),
+    "quantile_float32": (gs.QuantileTransformer(n_quantiles=8), NARROW),
+}
+
+PEOPLE = pd.DataFrame({"age": [20.0, 30, 60], "town": [3.0, 1, 2], "pay": [1e3, 4e3, 5e3]})
+BY_NAME = gs.StandardScaler(columns=["pay", "age"])
 
 
 def public_attributes(scaler):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -16,7 +16,6 @@ from gpuscale.io.schema import SCHEMAS
 from tests.io.samples import CASES, HARD, ORDINARY, public_attributes
 from tests.scripts import output_of
 
-VERSION_1 = Path(__file__).parent / "version_1"
 DOCS = Path(__file__).parents[2] / "docs" / "file-format.md"
 
 
@@ -65,13 +64,6 @@ def test_round_trip_is_exact(name, path):
     json.loads(content, parse_constant=refuse_constant)
     loaded.save(path)
     assert path.read_bytes() == content
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_version_1_files_still_load(name):
-    recorded = np.loadtxt(VERSION_1 / f"{name}.csv", delimiter=",")
-    scaler = gs.load(VERSION_1 / f"{name}.json")
-    assert_allclose(scaler.transform(CASES[name][1]), recorded, rtol=1e-12, atol=1e-12)
 
 
 def test_every_scaler_has_a_fixture_and_documented_fields():
