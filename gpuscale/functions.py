@@ -9,12 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 from narwhals.dependencies import is_into_dataframe
-from sklearn.externals import array_api_compat as array_api
-from sklearn.utils._param_validation import Options, validate_parameter_constraints
 
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import SparseRule, reshape_error
 from gpuscale.inputs.readers import as_array
+from gpuscale.private_apis import Options, array_api, validate_parameter_constraints
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.log import LogTransformer
 from gpuscale.scalers.mad import MADScaler

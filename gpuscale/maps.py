@@ -6,24 +6,19 @@ all read that layout. Maps compare by identity, and backends cache their tables 
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
-from gpuscale.summaries import Extrema, two_sum
+from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split, two_sum
+from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats
-
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 NORMAL_TAIL = 1e-7
 NORMAL_LIMIT = 5.199337582605575
 """Normal scores stop at the tail and the score where scikit-learn's do."""
-
-
-def fits_float32(dtype: np.dtype[Any]) -> bool:
-    """Whether float32 holds every value of a dtype."""
-    return dtype.itemsize <= 2 or dtype == FLOAT32
 
 
 def edge_bits(dtype: np.dtype[Any]) -> int:
@@ -36,12 +31,6 @@ def edge_bits(dtype: np.dtype[Any]) -> int:
     return {"bfloat16": 7, "float16": 10, "float32": 20}.get(dtype.name, 49)
 
 
-def split(value: Floats, low: Floats | float, precision: np.dtype[Any]) -> tuple[Floats, Floats]:
-    """`value + low` as two numbers of the given precision, to subtract one after the other."""
-    high = value.astype(precision).astype(FLOAT64)
-    return high, (value - high) + low
-
-
 def _moderate(*arrays: Floats | float) -> bool:
     """Whether values are zero, NaN or far from both ends of float32's range."""
     size = np.abs(np.concatenate(arrays, axis=None))
@@ -50,6 +39,8 @@ def _moderate(*arrays: Floats | float) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Map:
+    cost: ClassVar[Cost] = Cost.LIGHT
+
     inverse: bool = False
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -145,6 +136,8 @@ def unit_anchor(offset: Floats, offset_low: Floats | float) -> tuple[Floats, Flo
 class Log(Map):
     """z = gain * log(x + offset + offset_low). The low part keeps the 1 of `1 - minimum`."""
 
+    cost = Cost.LOGARITHM
+
     offset: Floats
     gain: float = 1.0
     offset_low: Floats | float = 0.0
@@ -178,6 +171,8 @@ class Power(Map):
     `anchor`, `rate`, `gain` and `bias` are (sides, features). Standardising is folded into them:
     about an anchor amid the data, years to the power 70 neither overflow nor cancel.
     """
+
+    cost = Cost.LOGARITHM
 
     offset: Floats
     anchor: Floats
@@ -229,6 +224,8 @@ class Quantile(Map):
     the nearer tail and within NORMAL_LIMIT. A column of NaN quantiles gives NaN. As in
     scikit-learn, a uniform map of a single level gives 0 for every value.
     """
+
+    cost = Cost.HEAVY
 
     quantiles: Floats
     normal: bool = False

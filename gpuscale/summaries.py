@@ -10,18 +10,12 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gpuscale.errors import infinity_in
+from gpuscale.floats import two_sum
 from gpuscale.typing import Counts, Floats
 
 
 class Summary(Protocol):
     def merge(self, other: Self) -> Self: ...
-
-
-def two_sum(a: Floats, b: Floats | float) -> tuple[Floats, Floats]:
-    """The rounded sum, and exactly what the rounding lost."""
-    total = a + b
-    b_part = total - a
-    return total, (a - (total - b_part)) + (b - b_part)
 
 
 @dataclass(frozen=True)

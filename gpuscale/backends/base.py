@@ -23,6 +23,8 @@ class Flags(IntFlag):
     """Infinity, or a value that `Map.check` refuses. `Backend.check` names it."""
     NO_PREIMAGE = 2
     """An inverse gave NaN for a value that the forward map never produces."""
+    OVERFLOW = 4
+    """A finite value gave a result beyond the range of the output's dtype."""
 
 
 class Backend(ABC):
@@ -55,6 +57,10 @@ class Backend(ABC):
 
         Without `check` the flags are not read, so nothing waits for the work to finish.
         """
+
+    def screen(self, map: Map, block: Array) -> Flags:
+        """What stands against mapping the block in place: BAD_INPUT or OVERFLOW. Writes nothing."""
+        return self.apply(map, block, block.copy()) & ~Flags.NO_PREIMAGE
 
     def check(self, map: Map, block: Array) -> None:
         """Raise for the first column that the map does not take."""

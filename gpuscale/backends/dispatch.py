@@ -4,28 +4,14 @@ import math
 import multiprocessing
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
-from enum import Enum
 from functools import cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from gpuscale.backends.base import Backend
-from gpuscale.maps import Log, Map, Power, Quantile
-from gpuscale.typing import Array
+from gpuscale.costs import Cost
 
 INSTALL_HINT = "pip install 'gpuscale[cuda12]', or 'gpuscale[cuda13]' with a CUDA 13 driver"
 MIB = 2**20
-
-
-class Work(Enum):
-    """How hard a job is per byte, which decides whether a trip to the GPU pays."""
-
-    LIGHT = "min-max, max-abs, standard and unit norm; affine transforms"
-    LOGARITHM = "log and power transforms"
-    SELECTION = "robust and MAD fits"
-    HEAVY = "power and quantile fits; quantile transforms"
 
 
 class Threshold(NamedTuple):
@@ -37,15 +23,10 @@ class Threshold(NamedTuple):
 
 # Cautious estimates. `python -m bench --suite host` measures where a GPU starts to pay.
 HOST_THRESHOLDS = {
-    Work.LIGHT: Threshold(cold=math.inf, warm=math.inf),
-    Work.LOGARITHM: Threshold(cold=4096 * MIB, warm=256 * MIB),
-    Work.SELECTION: Threshold(cold=2048 * MIB, warm=64 * MIB),
-    Work.HEAVY: Threshold(cold=1024 * MIB, warm=32 * MIB),
-}
-MAP_WORK: dict[type[Map], Work] = {
-    Log: Work.LOGARITHM,
-    Power: Work.LOGARITHM,
-    Quantile: Work.HEAVY,
+    Cost.LIGHT: Threshold(cold=math.inf, warm=math.inf),
+    Cost.LOGARITHM: Threshold(cold=4096 * MIB, warm=256 * MIB),
+    Cost.SELECTION: Threshold(cold=2048 * MIB, warm=64 * MIB),
+    Cost.HEAVY: Threshold(cold=1024 * MIB, warm=32 * MIB),
 }
 
 _problems: dict[int | None, str | None] = {}
@@ -116,30 +97,7 @@ def parse_device(device: str) -> tuple[str, int | None]:
     return device.partition(":")[0], None if match[1] is None else int(match[1])
 
 
-def home_of(array: Array) -> int | None:
-    """The GPU that holds an array, or None for the host."""
-    return None if isinstance(array, np.ndarray) else int(array.device.id)
-
-
-def namespace(array: Array) -> Any:
-    """NumPy or CuPy, whichever the array belongs to."""
-    if isinstance(array, np.ndarray):
-        return np
-    import cupy
-
-    return cupy
-
-
-def beside(array: Array) -> AbstractContextManager[Any]:
-    """Makes the array's GPU current: CuPy allocates and launches on the current one."""
-    return nullcontext() if isinstance(array, np.ndarray) else array.device
-
-
-def work_of(map: Map) -> Work:
-    return MAP_WORK.get(type(map), Work.LIGHT)
-
-
-def choose(device: str, home: int | None, nbytes: int, work: Work) -> int | None:
+def choose(device: str, home: int | None, nbytes: int, cost: Cost) -> int | None:
     """The GPU for data that lives at `home`, or None for the CPU."""
     kind, gpu = parse_device(device)
     if kind == "cpu":
@@ -147,7 +105,7 @@ def choose(device: str, home: int | None, nbytes: int, work: Work) -> int | None
     if gpu is None:
         gpu = home
     if kind == "auto" and home is None:
-        cold, warm = HOST_THRESHOLDS[work]
+        cold, warm = HOST_THRESHOLDS[cost]
         if nbytes < warm or in_worker() or (nbytes < cold and None not in _problems.values()):
             return None
     if problem := cuda_problem(gpu):
@@ -159,16 +117,3 @@ def choose(device: str, home: int | None, nbytes: int, work: Work) -> int | None
 
         return int(cupy.cuda.runtime.getDevice())
     return gpu
-
-
-def move(array: Array, gpu: int | None) -> Array:
-    """The array on the given GPU or on the host; itself if it is there already."""
-    home = home_of(array)
-    if home == gpu:
-        return array
-    if gpu is None:
-        return array.get(order="A")
-    import cupy
-
-    with cupy.cuda.Device(gpu):
-        return cupy.asarray(array) if home is None else array.copy(order="A")

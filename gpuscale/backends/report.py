@@ -61,6 +61,6 @@ def show_config() -> None:
         else:
             lines.append("Host data runs on the cpu, unless a trip to the GPU pays:")
             lines += [
-                f"  {work.value}: {_host_rule(rule)}" for work, rule in HOST_THRESHOLDS.items()
+                f"  {cost.value}: {_host_rule(rule)}" for cost, rule in HOST_THRESHOLDS.items()
             ]
     print("\n".join(lines))

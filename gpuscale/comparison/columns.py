@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 import narwhals as nw
 import numpy as np
 
-from gpuscale.backends.dispatch import move
+from gpuscale.backends.arrays import move
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import Reading
+from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.columnar import select_columns
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import Series, wrap
@@ -19,14 +19,14 @@ Name: TypeAlias = str | int
 Column: TypeAlias = np.ndarray | BadColumnError
 
 
-def read_columns(X: Any, reading: Reading) -> dict[Name, Column]:
+def read_columns(X: Any, options: InputOptions) -> dict[Name, Column]:
     """Each column's values on the host, or why they are not numbers that float64 holds."""
     frame = wrap(X)
     if isinstance(frame, nw.DataFrame) and frame.columns:
-        if reading.columns is not None:
-            frame = select_columns(frame, reading.columns)
-        return {series.name: _read_series(series, reading) for series in frame.iter_columns()}
-    data = read(X, reading)
+        if options.columns is not None:
+            frame = select_columns(frame, options.columns)
+        return {series.name: _read_series(series, options) for series in frame.iter_columns()}
+    data = read(X, options)
     if not isinstance(data, Dense):
         raise TypeError(
             f"compare needs dense data in memory, not {type(X).__name__}: pass some of its rows "
@@ -36,9 +36,9 @@ def read_columns(X: Any, reading: Reading) -> dict[Name, Column]:
     return dict(zip(data.labels or range(data.n_features), _columns_of(data), strict=True))
 
 
-def _read_series(series: nw.Series[Any], reading: Reading) -> Column:
+def _read_series(series: nw.Series[Any], options: InputOptions) -> Column:
     try:
-        return _columns_of(Series(series.to_native(), reading, series))[0]
+        return _columns_of(Series(series.to_native(), options, series))[0]
     except BadColumnError as error:
         return error
 

@@ -10,7 +10,7 @@ from gpuscale.comparison.columns import Name, read_columns
 from gpuscale.comparison.outcome import Histogram, Outcome, measure
 from gpuscale.comparison.tables import as_html, as_text
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import Reading
+from gpuscale.inputs.base import InputOptions
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
 from gpuscale.scalers.log import LogTransformer
@@ -114,7 +114,7 @@ def compare(
       unscaled         1.75         63      16.7%      33.3%
       log2             0.98          6      16.7%      33.3%
     """
-    table = read_columns(X, Reading("compare", "auto", channel_axis, column_names(columns)))
+    table = read_columns(X, InputOptions("compare", "auto", channel_axis, column_names(columns)))
     numbers = {name: values for name, values in table.items() if isinstance(values, np.ndarray)}
     if scalers is None:
         scalers = _usual_scalers(max(map(len, numbers.values()), default=1))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.inputs.base import Data, Reading
+from gpuscale.floats import FLOAT64
+from gpuscale.inputs.base import Data, InputOptions
 from gpuscale.inputs.dense import Dense, float_dtype
 from gpuscale.inputs.integers import is_wide
-from gpuscale.maps import FLOAT64
 from gpuscale.typing import Array
 
 
@@ -30,12 +30,12 @@ def numeric(array: Array) -> Array:
 class Masked(Dense):
     """Masked values count as missing, and stay masked."""
 
-    def __init__(self, original: np.ma.MaskedArray, reading: Reading) -> None:
+    def __init__(self, original: np.ma.MaskedArray, options: InputOptions) -> None:
         self.stored = original.filled(0)
         array = numeric(self.stored)
         array = array.astype(float_dtype(array.dtype))
         np.copyto(array, array.dtype.type(np.nan), where=original.mask)
-        super().__init__(original, reading, array)
+        super().__init__(original, options, array)
 
     @property
     def writable(self) -> bool:
@@ -52,30 +52,30 @@ class Masked(Dense):
         return self.as_block(self.stored)[:, column][~np.isnan(super()._stored_column(column))]
 
 
-def read_array(X: Any, reading: Reading) -> Data | None:
+def read_array(X: Any, options: InputOptions) -> Data | None:
     if isinstance(X, np.ndarray):
         if type(X) is not np.ndarray:
             if isinstance(X, np.ma.MaskedArray):
-                return Masked(X, reading)
+                return Masked(X, options)
             if isinstance(X, np.matrix):
                 raise TypeError("np.matrix is not supported. Convert it with np.asarray.")
-        return read_array_like(X, reading)
+        return read_array_like(X, options)
     if isinstance(X, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return Dense(X, reading, numeric(X))
+        return Dense(X, options, numeric(X))
     return None
 
 
-def read_array_like(X: Any, reading: Reading) -> Data:
-    return _Converted(X, reading)
+def read_array_like(X: Any, options: InputOptions) -> Data:
+    return _Converted(X, options)
 
 
 class _Converted(Dense):
     """Host data, whose array may be a conversion of the original rather than a view of it."""
 
-    def __init__(self, original: Any, reading: Reading) -> None:
+    def __init__(self, original: Any, options: InputOptions) -> None:
         values = np.asarray(original)
         self.stored_dtype = values.dtype
-        super().__init__(original, reading, numeric(values))
+        super().__init__(original, options, numeric(values))
 
     @property
     def writable(self) -> bool:

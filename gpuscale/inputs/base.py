@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import Work
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.integers import Suspects
 from gpuscale.maps import Map
@@ -32,7 +32,7 @@ class SparseRule:
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputOptions:
     """The scaler's settings that bear on how its input is read. It pickles."""
 
     estimator: str
@@ -54,13 +54,13 @@ class Data(ABC):
     """Whether the input is 1-D, and so a single feature."""
     is_sparse = False
 
-    def __init__(self, original: Any, reading: Reading) -> None:
-        self.original, self.reading = original, reading
+    def __init__(self, original: Any, options: InputOptions) -> None:
+        self.original, self.options = original, options
 
     @property
     def labels(self) -> Sequence[Any] | np.ndarray | None:
         """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
-        return self.names if self.frame_columns is None else self.reading.columns
+        return self.names if self.frame_columns is None else self.options.columns
 
     def scope(self) -> AbstractContextManager[Any]:
         """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
@@ -75,8 +75,8 @@ class Data(ABC):
         return {}
 
     @abstractmethod
-    def source(self, work: Work, sample_weight: Any = None) -> Source:
-        """The rows to fit, on the device that `reading` and `work` call for."""
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
+        """The rows to fit, on the device that `options` and `cost` call for."""
 
     @abstractmethod
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:

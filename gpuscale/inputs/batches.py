@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any, NoReturn
 
-from gpuscale.backends.dispatch import Work
-from gpuscale.inputs.base import Reading
+from gpuscale.costs import Cost
+from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.layout import Described
 from gpuscale.inputs.streams import Pass, Stream, takes_one_pass
 from gpuscale.maps import Map
@@ -56,27 +56,27 @@ def _require_batches(batches: Any) -> None:
 
 
 class Batches(Stream):
-    def __init__(self, original: Any, reading: Reading, ranks: Ranks, progress: bool) -> None:
-        super().__init__(original, reading)
+    def __init__(self, original: Any, options: InputOptions, ranks: Ranks, progress: bool) -> None:
+        super().__init__(original, options)
         self._is_function = callable(original) and not isinstance(original, Iterable)
         if not self._is_function:
             _require_batches(original)
         self._ranks = ranks
-        self._progress = Progress(reading.estimator, show=progress and ranks.rank == 0)
+        self._progress = Progress(options.estimator, show=progress and ranks.rank == 0)
 
-    def source(self, work: Work, sample_weight: Any = None) -> Source:
-        if isinstance(self.original, Iterator) and not takes_one_pass(work):
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
+        if isinstance(self.original, Iterator) and not takes_one_pass(cost):
             raise TypeError(
-                f"{self.reading.estimator} reads the batches several times, and a one-shot "
+                f"{self.options.estimator} reads the batches several times, and a one-shot "
                 "generator or iterator can be read only once. Pass a list, a DataLoader, or a "
                 "function that returns a new iterator."
             )
-        return super().source(work, sample_weight)
+        return super().source(cost, sample_weight)
 
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         batches = self.original() if self._is_function else self.original
         _require_batches(batches)
-        tray_values = ONE_PASS_TRAY_VALUES if takes_one_pass(one_pass.work) else TRAY_VALUES
+        tray_values = ONE_PASS_TRAY_VALUES if takes_one_pass(one_pass.cost) else TRAY_VALUES
         with self._progress.track(batches) as tracked:
             found = one_pass.over(map(_features_of, tracked), self._ranks.rank, tray_values)
         return self._ranks.merge(found)

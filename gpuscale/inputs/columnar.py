@@ -12,9 +12,9 @@ import numpy as np
 
 from gpuscale.backends.cpu import threads
 from gpuscale.errors import BadColumnError
+from gpuscale.floats import FLOAT64
 from gpuscale.inputs.arrays import numeric
 from gpuscale.inputs.dense import float_dtype
-from gpuscale.maps import FLOAT64
 
 DTypes: TypeAlias = list[np.dtype[Any]]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import Work
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import Reading, warn_of_no_preimage, with_name
+from gpuscale.inputs.base import InputOptions, warn_of_no_preimage, with_name
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.layout import Described, Layout
 from gpuscale.inputs.readers import read
@@ -30,7 +30,7 @@ class _BlockMap:
     """A transform as it stood when it was asked for, to be run on each block later."""
 
     map: Map
-    reading: Reading
+    options: InputOptions
     check: bool
     empty: Any
     """The result's meta: an array or a frame without rows."""
@@ -39,10 +39,10 @@ class _BlockMap:
         return "gpuscale"  # Dask names the tasks after this.
 
     def __call__(self, block: Any) -> Any:
-        if is_empty(block, self.reading):
+        if is_empty(block, self.options):
             is_frame = hasattr(self.empty, "columns")
             return self.empty if is_frame else np.empty_like(self.empty, shape=block.shape)
-        data = read(block, self.reading)
+        data = read(block, self.options)
         try:
             with data.scope():
                 # Never in place: Dask may need the block again.
@@ -56,9 +56,9 @@ class _BlockMap:
 class _Lazy(Stream):
     """A stand-in for a block tells the features and the result's type without computing any."""
 
-    def __init__(self, original: Any, reading: Reading, stand_in: Any) -> None:
-        super().__init__(original, reading)
-        data = read(stand_in, replace(reading, device="cpu"))
+    def __init__(self, original: Any, options: InputOptions, stand_in: Any) -> None:
+        super().__init__(original, options)
+        data = read(stand_in, replace(options, device="cpu"))
         assert isinstance(data, Dense)
         self.stand_in = data
         super()._adopt(Layout.of(data))
@@ -74,9 +74,9 @@ class _Lazy(Stream):
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         return self._tree.reduce(one_pass)
 
-    def _checksum(self, work: Work) -> Checksum:
+    def _checksum(self, cost: Cost) -> Checksum:
         # A hash would be much of a robust fit's time, and a Dask block keeps its dtype.
-        return fingerprint if work is Work.HEAVY else bit_sum
+        return fingerprint if cost is Cost.HEAVY else bit_sum
 
     def _adopt(self, layout: Layout) -> None:
         if layout.n_features != self.n_features:
@@ -96,9 +96,9 @@ class _Lazy(Stream):
 
 
 class DaskArray(_Lazy):
-    def __init__(self, original: Any, reading: Reading) -> None:
+    def __init__(self, original: Any, options: InputOptions) -> None:
         shape = [1 if math.isnan(size) else size for size in original.shape]
-        super().__init__(original, reading, np.broadcast_to(np.zeros((), original.dtype), shape))
+        super().__init__(original, options, np.broadcast_to(np.zeros((), original.dtype), shape))
         axis = self.stand_in.axis
         self._rows = original
         if self.is_vector:
@@ -115,16 +115,16 @@ class DaskArray(_Lazy):
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         meta = self._rows._meta.astype(self.stand_in.result_dtype)
-        block_map = _BlockMap(map, self.reading, check, meta)
+        block_map = _BlockMap(map, self.options, check, meta)
         return self._rows.map_blocks(block_map, meta=meta), Flags.NONE
 
 
 class DaskFrame(_Lazy):
-    def __init__(self, original: Any, reading: Reading) -> None:
-        super().__init__(original, reading, original._meta_nonempty)
+    def __init__(self, original: Any, options: InputOptions) -> None:
+        super().__init__(original, options, original._meta_nonempty)
 
     def _blocks(self) -> list[Any]:
-        columns = self.reading.columns
+        columns = self.options.columns
         # Dask then reads only these columns from the files.
         frame = self.original if self.frame_columns is None else self.original[list(columns or ())]
         return list(frame.to_delayed())
@@ -132,6 +132,6 @@ class DaskFrame(_Lazy):
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         example, _ = self.stand_in.apply(map, True, False)
         meta = getattr(example, "iloc", example)[:0]
-        block_map = _BlockMap(map, self.reading, check, meta)
+        block_map = _BlockMap(map, self.options, check, meta)
         result = self.original.map_partitions(block_map, meta=meta, enforce_metadata=False)
         return result, Flags.NONE

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import Work, beside, home_of, move, namespace
-from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
+from gpuscale.costs import Cost
+from gpuscale.floats import FLOAT64
+from gpuscale.inputs.base import Data, InputOptions, require_samples, reshape_error
 from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, may_be_coarse, witnesses
 from gpuscale.inputs.placement import apply_map, source_of
 from gpuscale.inputs.weights import read_weights
-from gpuscale.maps import FLOAT64, Map
+from gpuscale.maps import Map
 from gpuscale.sources.base import Source
 from gpuscale.typing import Array
 
@@ -44,14 +46,14 @@ class Dense(Data):
     They override `result_dtype`, `writable`, `new_output` and `scope` as they need.
     """
 
-    def __init__(self, original: Any, reading: Reading, array: Array) -> None:
-        super().__init__(original, reading)
+    def __init__(self, original: Any, options: InputOptions, array: Array) -> None:
+        super().__init__(original, options)
         self.array = array
         shape = array.shape
-        self.axis = feature_axis(len(shape), reading.channel_axis, reading.estimator)
+        self.axis = feature_axis(len(shape), options.channel_axis, options.estimator)
         self.is_vector = len(shape) == 1
         self.n_features = 1 if self.is_vector else shape[self.axis]
-        require_samples(shape, self.n_features, reading.estimator)
+        require_samples(shape, self.n_features, options.estimator)
 
         self.order = list(range(len(shape)))
         """The axes from the slowest in memory to the fastest."""
@@ -94,22 +96,22 @@ class Dense(Data):
         with beside(array):
             return array.transpose(self.order).reshape(self.block_shape)
 
-    def source(self, work: Work, sample_weight: Any = None) -> Source:
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
         weights = None if sample_weight is None else self._weights(sample_weight)
-        return source_of(self.as_block(self.array), weights, self.reading.device, work)
+        return source_of(self.as_block(self.array), weights, self.options.device, cost)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
         block = self.as_block(array)
         if not copy and self.result_dtype == array.dtype and self.writable:
-            flags = apply_map(map, block, block, self.reading.device, check)
+            flags = apply_map(map, block, block, self.options.device, check)
             if array.ndim > 2 and not namespace(array).may_share_memory(block, array):
                 target = array.transpose(self.order)
                 with beside(array):
                     target[...] = block.reshape(target.shape)
             return self.original, flags
         result, out = self.new_output()
-        return result, apply_map(map, block, self.as_block(out), self.reading.device, check)
+        return result, apply_map(map, block, self.as_block(out), self.options.device, check)
 
     def suspect_integers(self) -> Suspects:
         if not self._has_wide_integers():
@@ -118,7 +120,7 @@ class Dense(Data):
         with self.scope(), beside(self.array):
             if not may_be_coarse(move(self.array[tuple(first)], None)):
                 return {}
-            source = source_of(self.as_block(self.array), None, self.reading.device, Work.LIGHT)
+            source = source_of(self.as_block(self.array), None, self.options.device, Cost.LIGHT)
             extrema = source.extrema()
             empty = np.flatnonzero(np.isnan(extrema.minimum)).tolist()
             columns = coarse_columns(extrema.minimum, extrema.maximum) + empty

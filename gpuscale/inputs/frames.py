@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from gpuscale.backends.base import Flags
-from gpuscale.inputs.base import Data, Reading, require_samples
+from gpuscale.inputs.base import Data, InputOptions, require_samples
 from gpuscale.inputs.columnar import (
     DTypes,
     column_values,
@@ -64,10 +64,10 @@ class _Columns(Dense):
 class Series(_Columns):
     """One feature, whose name only messages use."""
 
-    def __init__(self, original: Any, reading: Reading, series: nw.Series[Any]) -> None:
+    def __init__(self, original: Any, options: InputOptions, series: nw.Series[Any]) -> None:
         values, dtype = column_values(series)
         self.frame, self.dtypes = series.alias("values").to_frame(), [dtype]
-        super().__init__(original, reading, values)
+        super().__init__(original, options, values)
         self.name = series.name
 
     @property
@@ -78,11 +78,11 @@ class Series(_Columns):
 class Frame(_Columns):
     """A frame whose columns are all scaled. As in scikit-learn, the result is an array."""
 
-    def __init__(self, original: Any, reading: Reading, frame: nw.DataFrame[Any]) -> None:
-        require_samples(frame.shape, frame.shape[1], reading.estimator)
+    def __init__(self, original: Any, options: InputOptions, frame: nw.DataFrame[Any]) -> None:
+        require_samples(frame.shape, frame.shape[1], options.estimator)
         self.frame, self.names = frame, _feature_names(frame.columns)
         matrix, self.dtypes = to_matrix(frame)
-        super().__init__(original, reading, matrix)
+        super().__init__(original, options, matrix)
         if self.axis != 1:
             raise ValueError("A frame's features are its columns: leave channel_axis at None.")
 
@@ -94,7 +94,7 @@ class Frame(_Columns):
         gathered = memory.owndata or not is_pandas or len(set(self.dtypes)) > 1
         if gathered and memory.writeable and self.array.dtype == self.result_dtype:
             out, block = self.array, self.as_block(self.array)
-            flags = apply_map(map, block, block, self.reading.device, check, self._reread)
+            flags = apply_map(map, block, block, self.options.device, check, self._reread)
         else:
             out, flags = super().apply(map, copy, check)
         if flags and Flags.NO_PREIMAGE in flags and self._narrow_columns():
@@ -125,7 +125,7 @@ class Frame(_Columns):
         block = self._reread()
         for dtype, chosen in self._narrow_columns().items():
             narrow = np.where(chosen[:, None], block, np.nan).astype(dtype)
-            apply_map(map, narrow, narrow, self.reading.device, check=False)
+            apply_map(map, narrow, narrow, self.options.device, check=False)
             out[:, chosen] = narrow[:, chosen]
         return Flags.NO_PREIMAGE if (np.isnan(out) > np.isnan(block)).any() else Flags.NONE
 
@@ -133,8 +133,8 @@ class Frame(_Columns):
 class Selection(Frame):
     """The named columns of a frame. The result is the frame, with those columns replaced."""
 
-    def __init__(self, original: Any, reading: Reading, whole: nw.DataFrame[Any]) -> None:
-        super().__init__(original, reading, select_columns(whole, reading.columns or ()))
+    def __init__(self, original: Any, options: InputOptions, whole: nw.DataFrame[Any]) -> None:
+        super().__init__(original, options, select_columns(whole, options.columns or ()))
         self.whole = whole
         self.frame_columns = np.fromiter(whole.columns, object)
 
@@ -173,20 +173,20 @@ def wrap(X: Any) -> Any:
     return nw.from_native(X, allow_series=True, pass_through=True)
 
 
-def read_frame(X: Any, reading: Reading) -> Data | None:
+def read_frame(X: Any, options: InputOptions) -> Data | None:
     wrapped = wrap(X)
     if isinstance(wrapped, nw.Series):
-        return Series(X, reading, wrapped)
+        return Series(X, options, wrapped)
     if isinstance(wrapped, nw.DataFrame):
-        if reading.columns is not None:
-            return Selection(X, reading, wrapped)
+        if options.columns is not None:
+            return Selection(X, options, wrapped)
         if wrapped.implementation.is_pandas() and _is_all_sparse(X):
-            data = Sparse(X.sparse.to_coo(), reading, scipy.sparse)
+            data = Sparse(X.sparse.to_coo(), options, scipy.sparse)
             data.names = _feature_names(wrapped.columns)
             return data
-        return Frame(X, reading, wrapped)
+        return Frame(X, options, wrapped)
     if isinstance(wrapped, nw.LazyFrame):
         raise TypeError(
-            f"{reading.estimator} cannot read a lazy frame: collect it, or use fit_batches."
+            f"{options.estimator} cannot read a lazy frame: collect it, or use fit_batches."
         )
     return None

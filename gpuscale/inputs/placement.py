@@ -4,27 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import (
-    Work,
-    backend_for,
-    beside,
-    choose,
-    home_of,
-    move,
-    namespace,
-    work_of,
-)
+from gpuscale.backends.dispatch import backend_for, choose
+from gpuscale.costs import Cost
 from gpuscale.maps import Map
 from gpuscale.sources.base import Part, Source
 from gpuscale.sources.memory import MemorySource
 from gpuscale.typing import Array
 
 
-def source_of(block: Array, weights: Array | None, device: str, work: Work) -> Source:
+def source_of(block: Array, weights: Array | None, device: str, cost: Cost) -> Source:
     """`weights` live where the block does."""
     home = home_of(block)
-    gpu = choose(device, home, block.nbytes, work)
+    gpu = choose(device, home, block.nbytes, cost)
     if home is None and gpu is not None:
         from gpuscale.sources.staged import staged_source
 
@@ -47,7 +40,7 @@ def apply_map(
     A block is checked before it is overwritten, unless `reread` can give its values again.
     """
     home = home_of(block)
-    gpu = choose(device, home, block.nbytes, work_of(map))
+    gpu = choose(device, home, block.nbytes, map.cost)
     if check and out is block and reread is None:
         _raise_for_bad_input(map, block, device)
     if gpu == home:
@@ -64,7 +57,7 @@ def apply_map(
 
 
 def _raise_for_bad_input(map: Map, block: Array, device: str) -> None:
-    source_of(block, None, device, Work.LIGHT).check(map)
+    source_of(block, None, device, Cost.LIGHT).check(map)
 
 
 def _apply_away(map: Map, block: Array, out: Array, check: bool) -> Flags:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.backends.dispatch import backend_for, choose, work_of
-from gpuscale.maps import FLOAT32, FLOAT64, Map
+from gpuscale.backends.dispatch import backend_for, choose
+from gpuscale.floats import FLOAT32, FLOAT64
+from gpuscale.maps import Map
 from gpuscale.typing import Array
 
 PLAIN_DTYPES = frozenset([np.dtype(np.float16), FLOAT32, FLOAT64])
@@ -34,7 +35,7 @@ def apply_plain(map: Map, X: Any, n_features: int | None, device: str, check: bo
         and n_features in (shape[1], None)
         and dtype in PLAIN_DTYPES
         and X.flags.c_contiguous
-        and choose(device, home, nbytes, work_of(map)) == home
+        and choose(device, home, nbytes, map.cost) == home
     ):
         return None
     out = kind(shape, dtype)

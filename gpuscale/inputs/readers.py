@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.backends.dispatch import move
+from gpuscale.backends.arrays import move
 from gpuscale.inputs.arrays import read_array, read_array_like
-from gpuscale.inputs.base import Data, Reading
+from gpuscale.inputs.base import Data, InputOptions
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import read_frame
 from gpuscale.inputs.sparse import read_sparse
@@ -16,17 +16,17 @@ from gpuscale.inputs.tensors import read_tensor
 from gpuscale.typing import Array
 
 
-def read_dask(X: Any, reading: Reading) -> Data | None:
+def read_dask(X: Any, options: InputOptions) -> Data | None:
     is_array = isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ()))
     frames = sys.modules.get("dask.dataframe")
     if not (is_array or (frames and isinstance(X, frames.DataFrame | frames.Series))):
         return None
     from gpuscale.inputs.dask import DaskArray, DaskFrame
 
-    return DaskArray(X, reading) if is_array else DaskFrame(X, reading)
+    return DaskArray(X, options) if is_array else DaskFrame(X, options)
 
 
-READERS: list[Callable[[Any, Reading], Data | None]] = [
+READERS: list[Callable[[Any, InputOptions], Data | None]] = [
     read_array,
     read_sparse,
     read_dask,
@@ -36,19 +36,19 @@ READERS: list[Callable[[Any, Reading], Data | None]] = [
 """Tried in order. Each returns None for what is not its kind, and imports no library to tell."""
 
 
-def read(X: Any, reading: Reading) -> Data:
+def read(X: Any, options: InputOptions) -> Data:
     if isinstance(X, Data):
         return X
     for reader in READERS:
-        data = reader(X, reading)
+        data = reader(X, options)
         if data is not None:
             return data
-    return read_array_like(X, reading)
+    return read_array_like(X, options)
 
 
 def as_array(values: Any) -> Array:
     """Dense values of any supported kind as a NumPy or CuPy array."""
-    data = read(values, Reading("gpuscale"))
+    data = read(values, InputOptions("gpuscale"))
     if not isinstance(data, Dense):
         raise TypeError(f"Expected values in memory, got {type(values).__name__}.")
     if not isinstance(data.array, np.ndarray):

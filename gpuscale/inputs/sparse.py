@@ -10,24 +10,19 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import (
-    Work,
-    backend_for,
-    beside,
-    choose,
-    home_of,
-    move,
-    namespace,
-)
+from gpuscale.backends.dispatch import backend_for, choose
 from gpuscale.backends.sparse.backend import SparseBackend
 from gpuscale.backends.sparse.block import SparseBlock, from_entries
 from gpuscale.backends.sparse.host import HostSparseBackend, has_duplicates
+from gpuscale.costs import Cost
+from gpuscale.floats import FLOAT32, FLOAT64
 from gpuscale.inputs.arrays import numeric
-from gpuscale.inputs.base import Data, Reading, require_samples, reshape_error
+from gpuscale.inputs.base import Data, InputOptions, require_samples, reshape_error
 from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, witnesses
 from gpuscale.inputs.weights import read_weights
-from gpuscale.maps import FLOAT32, FLOAT64, Map
+from gpuscale.maps import Map
 from gpuscale.sources.base import Part, Source
 from gpuscale.sources.sparse import SparseSource
 from gpuscale.typing import Array
@@ -77,19 +72,19 @@ class Sparse(Data):
 
     is_sparse = True
 
-    def __init__(self, original: Any, reading: Reading, library: Any) -> None:
-        super().__init__(original, reading)
-        if refusal := reading.sparse.refusal:
+    def __init__(self, original: Any, options: InputOptions, library: Any) -> None:
+        super().__init__(original, options)
+        if refusal := options.sparse.refusal:
             raise refusal[0](refusal[1])
         if len(original.shape) != 2:
             raise reshape_error(f"{len(original.shape)}D")
-        if reading.channel_axis not in (None, 1, -1):
+        if options.channel_axis not in (None, 1, -1):
             raise ValueError("A sparse matrix's features are its columns: transpose it instead.")
         self.library, self.n_features = library, original.shape[1]
-        require_samples(original.shape, self.n_features, reading.estimator)
+        require_samples(original.shape, self.n_features, options.estimator)
         self.home = None if library is scipy.sparse else home_of(original.data)
         # As if it were small: "auto" leaves sparse host data where it is.
-        self.gpu = choose(reading.device, self.home, 0, Work.LIGHT)
+        self.gpu = choose(options.device, self.home, 0, Cost.LIGHT)
         self.backend = (HostSparseBackend if self.gpu is None else SparseBackend)(
             backend_for(self.gpu)
         )
@@ -100,7 +95,7 @@ class Sparse(Data):
     @cached_property
     def _stored(self) -> tuple[SparseBlock, bool]:
         """The matrix at home and in its own dtype, and whether that is a view of the original."""
-        format = self.reading.sparse.formats[0]
+        format = self.options.sparse.formats[0]
         if self.home is None:
             return _compress_on_host(self.original, format)
         with beside(self.original.data):
@@ -112,9 +107,9 @@ class Sparse(Data):
         block = _moved(self._stored[0], self.gpu)
         data = numeric(block.data)
         data = data.astype(FLOAT32 if data.dtype == FLOAT32 else FLOAT64, copy=False)
-        return replace(block, data=data, zeros_count=not self.reading.sparse.ignore_implicit_zeros)
+        return replace(block, data=data, zeros_count=not self.options.sparse.ignore_implicit_zeros)
 
-    def source(self, work: Work, sample_weight: Any = None) -> Source:
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
         block, weights = self._block, None
         self._refuse_negatives()
         if sample_weight is not None:
@@ -150,7 +145,7 @@ class Sparse(Data):
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         if not map.inverse:
             self._refuse_negatives()
-        block, formats = self._block, self.reading.sparse.formats
+        block, formats = self._block, self.options.sparse.formats
         if COMPRESSED[not block.by_rows] not in formats:
             block = block.compressed(not block.by_rows)
         stored, is_view = self._stored
@@ -178,16 +173,16 @@ class Sparse(Data):
             return container((block.data, block.indices, block.indptr), shape=block.shape)
 
     def _refuse_negatives(self) -> None:
-        if self.reading.sparse.non_negative and (self._block.data < 0).any():
-            raise ValueError(f"{self.reading.estimator} only accepts non-negative sparse matrices.")
+        if self.options.sparse.non_negative and (self._block.data < 0).any():
+            raise ValueError(f"{self.options.estimator} only accepts non-negative sparse matrices.")
 
 
 def _reaches(values: Array, size: float) -> bool:
     return len(values) > 0 and max(-float(values.min()), float(values.max())) >= size
 
 
-def read_sparse(X: Any, reading: Reading) -> Data | None:
+def read_sparse(X: Any, options: InputOptions) -> Data | None:
     for library in (scipy.sparse, sys.modules.get("cupyx.scipy.sparse")):
         if library is not None and library.issparse(X):
-            return Sparse(X, reading, library)
+            return Sparse(X, options, library)
     return None

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from gpuscale.backends.dispatch import Work, beside, home_of, namespace
+from gpuscale.backends.arrays import beside, home_of, namespace
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import Data, Reading, with_name
+from gpuscale.inputs.base import Data, InputOptions, with_name
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.integers import require_resolution
 from gpuscale.inputs.layout import Described, Layout
@@ -26,17 +27,17 @@ Scoped: TypeAlias = tuple[Data, Array | None]
 """A block, with a batch in whose scope it may be worked on."""
 
 
-def takes_one_pass(work: Work) -> bool:
-    return work is Work.LIGHT
+def takes_one_pass(cost: Cost) -> bool:
+    return cost is Cost.LIGHT
 
 
-def is_empty(batch: Any, reading: Reading) -> bool:
+def is_empty(batch: Any, options: InputOptions) -> bool:
     """Whether a batch has no rows. One with rows and no features is an error for its reader."""
     if not hasattr(batch, "shape"):
         return isinstance(batch, Sized) and not len(batch)
     sizes = list(batch.shape)
     if len(sizes) > 1:
-        del sizes[(1 if reading.channel_axis is None else reading.channel_axis) % len(sizes)]
+        del sizes[(1 if options.channel_axis is None else options.channel_axis) % len(sizes)]
     return 0 in sizes
 
 
@@ -76,8 +77,8 @@ class Pass:
     """One op, to be applied to the user's batches. It pickles."""
 
     op: Op[Any]
-    reading: Reading
-    work: Work
+    options: InputOptions
+    cost: Cost
     is_first: bool
 
     def __call__(self, batch: Any, number: int) -> Described[Any] | None:
@@ -93,16 +94,16 @@ class Pass:
             nonlocal layout, latest
             for latest in self._open(batches):
                 layout = merged(layout, self._layout_of(latest))
-                for block in _blocks_of(latest, self.work):
+                for block in _blocks_of(latest, self.cost):
                     yield latest, block
 
         try:
             for number, (data, block) in enumerate(_joined(blocks(), tray_values)):
                 with data.scope():
                     if block is None:
-                        source = data.source(self.work)
+                        source = data.source(self.cost)
                     else:
-                        source = source_of(block, None, self.reading.device, self.work)
+                        source = source_of(block, None, self.options.device, self.cost)
                     total = merged(total, source.reduce(partial(_at, (origin, number), self.op)))
         except BadColumnError as error:
             raise (with_name(error, latest) if latest else error) from None
@@ -112,21 +113,21 @@ class Pass:
         for batch in batches:
             if hasattr(batch, "__dask_graph__"):
                 raise TypeError("A batch must be in memory. Give a Dask collection to fit instead.")
-            if not is_empty(batch, self.reading):
-                yield read(batch, self.reading)
+            if not is_empty(batch, self.options):
+                yield read(batch, self.options)
 
     def _layout_of(self, data: Data) -> Layout:
         suspects = data.suspect_integers() if self.is_first else {}
         return replace(Layout.of(data), suspects=suspects)
 
 
-def _blocks_of(data: Data, work: Work) -> Iterator[Array | None]:
+def _blocks_of(data: Data, cost: Cost) -> Iterator[Array | None]:
     """None stands for a sparse batch that is summarised as it is."""
     if isinstance(data, Dense):
         with data.scope():
             block = data.as_block(data.array)
         yield block
-    elif isinstance(data, Sparse) and not takes_one_pass(work):
+    elif isinstance(data, Sparse) and not takes_one_pass(cost):
         yield from data.dense_runs(PIECE_VALUES)
     else:
         yield None
@@ -156,7 +157,7 @@ class Stream(Data):
     def _run(self, one_pass: Pass) -> Described[Any] | None:
         """Apply a pass to all batches."""
 
-    def _checksum(self, work: Work) -> Checksum:
+    def _checksum(self, cost: Cost) -> Checksum:
         return fingerprint
 
     def _adopt(self, layout: Layout) -> None:
@@ -164,14 +165,14 @@ class Stream(Data):
         self.frame_columns = layout.frame_columns
         self.is_vector, self.is_sparse = layout.is_vector, layout.is_sparse
 
-    def source(self, work: Work, sample_weight: Any = None) -> Source:
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
         if sample_weight is not None:
             raise TypeError("sample_weight needs X in memory. Use partial_fit on each batch.")
         is_first = True
 
         def visit(op: Op[S]) -> S | None:
             nonlocal is_first
-            found: Described[S] | None = self._run(Pass(op, self.reading, work, is_first))
+            found: Described[S] | None = self._run(Pass(op, self.options, cost, is_first))
             if found is None:
                 return None
             if is_first:
@@ -180,4 +181,4 @@ class Stream(Data):
             is_first = False
             return found.summary
 
-        return StreamedSource(visit, None if takes_one_pass(work) else self._checksum(work))
+        return StreamedSource(visit, None if takes_one_pass(cost) else self._checksum(cost))

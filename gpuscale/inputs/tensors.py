@@ -8,7 +8,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import INSTALL_HINT
 from gpuscale.inputs.arrays import numeric
-from gpuscale.inputs.base import Data, Reading
+from gpuscale.inputs.base import Data, InputOptions
 from gpuscale.inputs.dense import Dense
 from gpuscale.maps import Map
 from gpuscale.typing import Array
@@ -48,17 +48,17 @@ class Foreign(Dense):
 
 
 class JaxArray(Foreign):
-    def __init__(self, original: Any, reading: Reading) -> None:
+    def __init__(self, original: Any, options: InputOptions) -> None:
         import jax
 
         if isinstance(original, jax.core.Tracer):
             raise TypeError(
-                f"{reading.estimator} cannot read an array that JAX is tracing: call it outside "
+                f"{options.estimator} cannot read an array that JAX is tracing: call it outside "
                 "jit, grad and vmap."
             )
         on_gpu = any(device.platform == "gpu" for device in original.devices())
         view = require_cupy().from_dlpack(original) if on_gpu else np.asarray(original)
-        super().__init__(original, reading, numeric(view))
+        super().__init__(original, options, numeric(view))
 
     @property
     def result_dtype(self) -> np.dtype[Any]:
@@ -88,12 +88,12 @@ def _is_instance(X: Any, library: str, name: str) -> bool:
     return isinstance(X, getattr(sys.modules.get(library), name, ()))
 
 
-def read_tensor(X: Any, reading: Reading) -> Data | None:
+def read_tensor(X: Any, options: InputOptions) -> Data | None:
     if _is_instance(X, "torch", "Tensor"):
         from gpuscale.inputs.torch_tensors import TorchTensor
 
-        return TorchTensor(X, reading)
+        return TorchTensor(X, options)
     if _is_instance(X, "jax", "Array"):
-        return JaxArray(X, reading)
+        return JaxArray(X, options)
     view = _view(X)
-    return None if view is None else Foreign(X, reading, numeric(view))
+    return None if view is None else Foreign(X, options, numeric(view))

@@ -10,7 +10,7 @@ import torch
 from gpuscale.backends.base import Flags
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, current_stream, float_dtype, host_view
 from gpuscale.backends.torch.mapping import apply_once
-from gpuscale.inputs.base import Reading
+from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.tensors import require_cupy
 from gpuscale.maps import Map
@@ -35,10 +35,10 @@ def _view(tensor: torch.Tensor) -> Array:
 
 class TorchTensor(Dense):
     def __init__(
-        self, original: torch.Tensor, reading: Reading, result: torch.dtype | None = None
+        self, original: torch.Tensor, options: InputOptions, result: torch.dtype | None = None
     ) -> None:
         self.float_dtype = result or float_dtype(original.dtype)
-        super().__init__(original, reading, _view(original.detach().resolve_neg()))
+        super().__init__(original, options, _view(original.detach().resolve_neg()))
 
     @property
     def result_dtype(self) -> np.dtype[Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.backends.dispatch import beside
+from gpuscale.backends.arrays import beside
 from gpuscale.typing import Array
 
 

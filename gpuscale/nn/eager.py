@@ -10,9 +10,10 @@ from torch.autograd import forward_ad
 
 from gpuscale.backends.dispatch import cuda_problem
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, current_stream
-from gpuscale.inputs.base import Reading
+from gpuscale.floats import FLOAT32
+from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.torch_tensors import TorchTensor
-from gpuscale.maps import FLOAT32, Map
+from gpuscale.maps import Map
 from gpuscale.nn.direct import direct_form
 
 Plan: TypeAlias = Callable[[Tensor], Tensor]
@@ -48,17 +49,17 @@ def make_plan(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Plan | Non
     """None where only torch's own operators can serve."""
     if not x.numel() or not (x.is_cpu or _can_prepare_kernels(x)):
         return None
-    reading = Reading("ScalerLayer", x.device.type, axis)
+    options = InputOptions("ScalerLayer", x.device.type, axis)
 
     def by_backend(x: Tensor) -> Tensor:
-        data = TorchTensor(x, reading, result)
+        data = TorchTensor(x, options, result)
         with data.scope():
             out: Tensor = data.apply(map, copy=True, check=False)[0]
         return out
 
     if x.is_cpu:
         return _direct_plan(map, x, axis, result, by_backend)
-    data = TorchTensor(x, reading, result)
+    data = TorchTensor(x, options, result)
     if not x.permute(data.order).is_contiguous():
         return by_backend
     return _fused_plan(map, x, data.block_shape, result, by_backend)

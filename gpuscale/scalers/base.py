@@ -13,14 +13,14 @@ import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import validate_parameter_constraints
 from sklearn.utils.validation import check_is_fitted
 
-from gpuscale.backends.dispatch import Work, parse_device
+from gpuscale.backends.dispatch import parse_device
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import (
     Data,
-    Reading,
+    InputOptions,
     SparseRule,
     reshape_error,
     warn_of_no_preimage,
@@ -31,6 +31,7 @@ from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolutio
 from gpuscale.inputs.plain import apply_plain
 from gpuscale.inputs.readers import host_array, read
 from gpuscale.maps import Map
+from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.features import (
     check_features,
     column_names,
@@ -82,7 +83,7 @@ class _Plan:
     """What repeated transforms reuse, until an attribute is assigned or a vector is edited."""
 
     map: Map
-    reading: Reading
+    options: InputOptions
     n_features: int | None
     is_plain: bool
     """Whether a 2-D array needs no check but for its width."""
@@ -105,7 +106,7 @@ class Transformer(  # type: ignore[call-arg]
         "channel_axis": [Integral, None],
         "columns": ["array-like", None],
     }
-    _fit_work: ClassVar[Work] = Work.LIGHT
+    _fit_cost: ClassVar[Cost] = Cost.LIGHT
     _map_attributes: ClassVar[tuple[str, ...]] = ()
     """The per-feature vectors that `_build_map` reads. Edits in place are noticed in these."""
     _takes_vectors: ClassVar[bool] = True
@@ -187,7 +188,7 @@ class Transformer(  # type: ignore[call-arg]
 
         with Ranks() if process_group is None else TorchRanks(process_group) as ranks:
             self._validate_params()
-            data = Batches(batches, self._reading(), ranks, progress)
+            data = Batches(batches, self._options(), ranks, progress)
             self._fit(data, None, learn)
         return self
 
@@ -266,9 +267,9 @@ class Transformer(  # type: ignore[call-arg]
             raise ValueError("input_features lacks names that the 'columns' parameter has.")
         return names
 
-    def _reading(self) -> Reading:
+    def _options(self) -> InputOptions:
         name, columns = type(self).__name__, column_names(self.columns)
-        return Reading(name, self.device, self.channel_axis, columns, self._sparse_rule())
+        return InputOptions(name, self.device, self.channel_axis, columns, self._sparse_rule())
 
     def _validate_params(self) -> None:
         """Subclasses extend this with the rules that `_parameter_constraints` cannot state."""
@@ -286,7 +287,7 @@ class Transformer(  # type: ignore[call-arg]
         if isinstance(X, Data):
             return X
         self._validate_params()
-        return read(X, self._reading())
+        return read(X, self._options())
 
     def _fit(
         self,
@@ -308,7 +309,7 @@ class Transformer(  # type: ignore[call-arg]
                 suspects = merge_suspects(self._suspects, suspects)
             require_resolution(suspects)
             with data.scope():
-                source = data.source(self._fit_work, sample_weight)
+                source = data.source(self._fit_cost, sample_weight)
                 fitted = learn(source)
         except BadColumnError as error:
             raise with_name(error, data) from None
@@ -339,7 +340,7 @@ class Transformer(  # type: ignore[call-arg]
             out = apply_plain(plan.map, X, plan.n_features, self.device, check)
             if out is not None:
                 return out
-        data = read(X, plan.reading)
+        data = read(X, plan.options)
         if data.is_vector and not self._takes_vectors:
             raise reshape_error("1D")
         check_features(self, data, plan.n_features, warn=not inverse)
@@ -367,7 +368,7 @@ class Transformer(  # type: ignore[call-arg]
             map = self._build_map()
             plan = state["_plans"][inverse] = _Plan(
                 dataclasses.replace(map, inverse=True) if inverse else map,
-                self._reading(),
+                self._options(),
                 self._width(),
                 self.channel_axis is None and "feature_names_in_" not in state,
                 contents,

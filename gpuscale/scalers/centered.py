@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from gpuscale.backends.dispatch import Work
+from gpuscale.costs import Cost
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler, centering_rule
@@ -17,7 +17,7 @@ class CenteredScaler(Scaler):
         "with_scaling": ["boolean"],
         "unit_variance": ["boolean"],
     }
-    _fit_work = Work.SELECTION
+    _fit_cost = Cost.SELECTION
     _map_attributes = ("center_", "scale_")
 
     with_centering: bool

@@ -6,11 +6,11 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
-from sklearn.utils._set_output import _get_output_config, _wrap_data_with_container
 
 from gpuscale.inputs.base import Data, reshape_error
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.readers import host_array
+from gpuscale.private_apis import _get_output_config, _wrap_data_with_container
 
 NAMES_SHOWN = 5
 
@@ -33,7 +33,7 @@ def _listed(title: str, names: set[str]) -> str:
 
 
 def require_frame(data: Data) -> None:
-    if data.reading.columns is not None and data.frame_columns is None:
+    if data.options.columns is not None and data.frame_columns is None:
         raise ValueError("The 'columns' parameter needs X to be a frame.")
 
 
@@ -41,7 +41,7 @@ def check_features(scaler: Any, data: Data, n_features: int | None, warn: bool =
     """Hold data to the fitted names and count. `warn` is for names on one side only."""
     fitted, given = getattr(scaler, "feature_names_in_", None), data.names
     name = type(scaler).__name__
-    if n_features is None and data.reading.columns is not None:
+    if n_features is None and data.options.columns is not None:
         require_frame(data)  # Without a fit, nothing else says which columns an array holds.
     elif fitted is not None and given is not None:
         if not np.array_equal(fitted, given):

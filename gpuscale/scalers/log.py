@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import Interval, InvalidParameterError
 
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Log
+from gpuscale.private_apis import Interval, InvalidParameterError
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
 from gpuscale.sources.base import Source

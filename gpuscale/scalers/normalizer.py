@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import StrOptions
 
 from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.maps import UnitNorm
+from gpuscale.private_apis import StrOptions
 from gpuscale.scalers.base import Transformer
 from gpuscale.sources.base import Source
 

@@ -3,10 +3,11 @@
 from numbers import Real
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpuscale.errors import BadColumnError
-from gpuscale.summaries import Extrema, two_sum
+from gpuscale.floats import two_sum
+from gpuscale.private_apis import Interval, StrOptions
+from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats
 
 OFFSET_CONSTRAINT = [Interval(Real, None, None, closed="neither"), StrOptions({"auto"})]

@@ -5,12 +5,12 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.utils._param_validation import InvalidParameterError, StrOptions
 
-from gpuscale.backends.dispatch import Work
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Power
+from gpuscale.private_apis import InvalidParameterError, StrOptions
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
 from gpuscale.scalers.spread import is_constant
@@ -85,7 +85,7 @@ class PowerTransformer(Scaler):
         "lambdas": [Real, "array-like", None],
         "offset": OFFSET_CONSTRAINT,
     }
-    _fit_work = Work.HEAVY
+    _fit_cost = Cost.HEAVY
     _map_attributes = ("lambdas_", "offset_")
 
     _offset_low: Floats | float = 0.0

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpuscale.backends.dispatch import Work
+from gpuscale.costs import Cost
 from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Quantile
+from gpuscale.private_apis import Interval, StrOptions
 from gpuscale.scalers.base import Scaler
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
@@ -70,7 +70,7 @@ class QuantileTransformer(Scaler):
         "subsample": [Interval(Integral, 1, None, closed="left"), None],
         "random_state": ["random_state"],
     }
-    _fit_work = Work.HEAVY
+    _fit_cost = Cost.HEAVY
     _map_attributes = ("references_",)
 
     quantiles_: Floats

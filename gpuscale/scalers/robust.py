@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import ndtri
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from gpuscale.private_apis import StrOptions
 from gpuscale.scalers.centered import CenteredScaler
 from gpuscale.scalers.spread import span_between
 from gpuscale.sources.base import Source

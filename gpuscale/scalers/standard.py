@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.callback import CallbackSupportMixin, with_callbacks
-from sklearn.utils._param_validation import Interval
 
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.maps import Affine
+from gpuscale.private_apis import Interval
 from gpuscale.scalers.base import Scaler, centering_rule
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.spread import SHRINK, affine, same, scale_from

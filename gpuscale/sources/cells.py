@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuscale.backends.arrays import beside, move, namespace
 from gpuscale.backends.cpu.sorting import copy_columns
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.dispatch import beside, move, namespace
 from gpuscale.sources.base import Part
 from gpuscale.sources.pieces import cut
 from gpuscale.typing import Array, Counts, Floats

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gpuscale.backends.arrays import beside, namespace
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.dispatch import beside, namespace
 from gpuscale.sources.pieces import CACHED_VALUES, Index, cut
 from gpuscale.typing import Array
 

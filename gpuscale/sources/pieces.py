@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from gpuscale.backends.arrays import beside
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.dispatch import beside
 from gpuscale.typing import Array
 
 Index: TypeAlias = tuple[slice, slice, slice]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuscale.backends.arrays import move
 from gpuscale.backends.cpu.tiles import float_for
-from gpuscale.backends.dispatch import move
 from gpuscale.sources.base import Part, affordable_rows, extrema_of
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import datasets, preprocessing
 
 from gpuscale import PowerTransformer
-from gpuscale.backends.dispatch import move
+from gpuscale.backends.arrays import move
 from gpuscale.stats.power import search
 from tests.power.columns import FLATTENING, FLOAT64_ONLY, ORDINARY, tied
 from tests.power.oracle import Column

@@ -8,7 +8,8 @@ import pytest
 
 import gpuscale as gs
 from gpuscale.backends import dispatch
-from gpuscale.backends.dispatch import Threshold, Work
+from gpuscale.backends.dispatch import Threshold
+from gpuscale.costs import Cost
 from tests.scalers.oracles import assert_close, skewed, truth
 from tests.scripts import output_of
 
@@ -23,7 +24,7 @@ def _cuda_not_yet_tried(monkeypatch):
 @pytest.fixture
 def eager(monkeypatch):
     """Makes "auto" want a GPU for any host data."""
-    monkeypatch.setitem(dispatch.HOST_THRESHOLDS, Work.LIGHT, Threshold(0, 0))
+    monkeypatch.setitem(dispatch.HOST_THRESHOLDS, Cost.LIGHT, Threshold(0, 0))
 
 
 def failing(*_, **__):
@@ -93,7 +94,7 @@ def test_the_result_lives_with_the_input_wherever_the_work_ran(cupy, device, hom
 
 def test_host_data_moves_from_a_size_that_counts_the_start_up(cupy, monkeypatch):
     limits = Threshold(cold=X.nbytes, warm=X[:10].nbytes)
-    monkeypatch.setitem(dispatch.HOST_THRESHOLDS, Work.LIGHT, limits)
+    monkeypatch.setitem(dispatch.HOST_THRESHOLDS, Cost.LIGHT, limits)
     backends = [auto_backend(X[:rows]) for rows in (39, 40, 10, 9)]
     assert backends == ["cpu", "cuda", "cuda", "cpu"]
 
@@ -117,4 +118,4 @@ def test_show_config_names_the_gpu_and_the_rules(cupy, capsys):
     gs.show_config()
     report = capsys.readouterr().out
     assert cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() in report
-    assert all(work.value in report for work in Work)
+    assert all(cost.value in report for cost in Cost)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from sklearn import config_context
 
-from gpuscale.backends.dispatch import backend_for, move
+from gpuscale.backends.arrays import move
+from gpuscale.backends.dispatch import backend_for
 from gpuscale.sources.base import Part
 from gpuscale.sources.fingerprint import MODULUS, fingerprint
 from gpuscale.sources.pieces import cut

@@ -22,18 +22,8 @@ from gpuscale.backends.cpu.tiles import (
     packed,
     run_strips,
 )
-from gpuscale.maps import (
-    FLOAT32,
-    FLOAT64,
-    NORMAL_LIMIT,
-    Affine,
-    Log,
-    Map,
-    Power,
-    Quantile,
-    UnitNorm,
-    edge_bits,
-)
+from gpuscale.floats import FLOAT32, FLOAT64
+from gpuscale.maps import NORMAL_LIMIT, Affine, Log, Map, Power, Quantile, UnitNorm, edge_bits
 
 Kernel: TypeAlias = Callable[[NumpyOps, np.ndarray, Any], np.ndarray]
 """Maps one tile of a strip. It may put the result in its third argument, unless that is None."""

@@ -13,7 +13,8 @@ import numpy as np
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.ops import keep_where
 from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, summarise
-from gpuscale.summaries import Moments, two_sum
+from gpuscale.floats import two_sum
+from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
 
 MOST_CANCELLATION = 64

@@ -18,7 +18,8 @@ from gpuscale.backends.cpu.tiles import (
     spans,
     strip_length,
 )
-from gpuscale.maps import FLOAT32, FLOAT64, UnitNorm
+from gpuscale.floats import FLOAT32, FLOAT64
+from gpuscale.maps import UnitNorm
 
 NARROW_ROW = 6
 """Up to this many features, NumPy's loop is faster down the columns even of row-major data."""

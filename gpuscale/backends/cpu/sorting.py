@@ -9,7 +9,7 @@ import numpy as np
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.cpu.tiles import LARGE_TILE, TILE, float_for, row_spans, spans
-from gpuscale.maps import FLOAT64
+from gpuscale.floats import FLOAT64
 from gpuscale.summaries import Levels, interpolate
 from gpuscale.typing import Counts, Floats
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gpuscale.backends.cpu.threads import MOST_THREADS, run
-from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
+from gpuscale.floats import FLOAT32, FLOAT64, fits_float32
 from gpuscale.typing import Counts
 
 R = TypeVar("R")
@@ -35,10 +35,6 @@ MANY_RUNS = 500
 """NumPy's `reduceat` keeps the GIL unless it has more results than this."""
 STRIP_TILES = 16
 """The most tiles in a strip, which also bounds how long a running sum gets."""
-
-# Freeing one large block tells glibc to keep smaller ones for reuse. Until then it hands each
-# tile's temporaries back to the system, and the page faults cost more than the arithmetic.
-np.empty(24 << 20, np.uint8)
 
 
 class Cut(NamedTuple):

@@ -8,7 +8,8 @@ import numpy as np
 from gpuscale.backends.cuda import tables, tuning
 from gpuscale.backends.cuda.kernels import Kernel, kernel
 from gpuscale.backends.cuda.layout import Geometry, Layout, ceil_div, element_strides, grid_layout
-from gpuscale.maps import FLOAT64, Map, UnitNorm
+from gpuscale.floats import FLOAT64
+from gpuscale.maps import Map, UnitNorm
 from gpuscale.typing import Array, Floats
 
 

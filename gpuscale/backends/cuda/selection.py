@@ -16,7 +16,7 @@ from gpuscale.backends.cuda.layout import (
     tiled_launch,
     widest_tile,
 )
-from gpuscale.maps import FLOAT32, FLOAT64, fits_float32
+from gpuscale.floats import FLOAT32, FLOAT64, fits_float32
 from gpuscale.summaries import Levels
 from gpuscale.typing import Array, Floats
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from gpuscale.backends.cuda.kernels import template
 from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
-from gpuscale.maps import FLOAT32, FLOAT64, fits_float32, split
-from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums, two_sum
+from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split, two_sum
+from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Array, Floats
 
 EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)

@@ -6,7 +6,8 @@ import cupy
 import numpy as np
 
 from gpuscale.backends.cuda.kernels import template
-from gpuscale.maps import FLOAT64, Affine, Log, Map, Power, Quantile, edge_bits
+from gpuscale.floats import FLOAT64
+from gpuscale.maps import Affine, Log, Map, Power, Quantile, edge_bits
 from gpuscale.typing import Array
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import numpy as np
 
 from gpuscale import formulas
+from gpuscale.backends.arrays import home_of, move
 from gpuscale.backends.base import Backend, Flags
-from gpuscale.backends.dispatch import home_of, move
 from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.backends.sparse.columns import (
     padded_moments,
@@ -18,7 +18,8 @@ from gpuscale.backends.sparse.columns import (
 )
 from gpuscale.backends.sparse.groups import Padding, similar_lines
 from gpuscale.errors import BadColumnError
-from gpuscale.maps import FLOAT64, Affine, Log, Map, Quantile, UnitNorm
+from gpuscale.floats import FLOAT64
+from gpuscale.maps import Affine, Log, Map, Quantile, UnitNorm
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe
 from gpuscale.typing import Array, Counts, Floats
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gpuscale.backends.dispatch import move
+from gpuscale.backends.arrays import move
 from gpuscale.backends.sparse.groups import Padding, similar_lines
 from gpuscale.typing import Array
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.backends.dispatch import move
-from gpuscale.summaries import Levels, Moments, interpolate, two_sum
+from gpuscale.backends.arrays import move
+from gpuscale.floats import two_sum
+from gpuscale.summaries import Levels, Moments, interpolate
 from gpuscale.typing import Array, Counts, Floats
 
 

@@ -9,14 +9,15 @@ from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
-from scipy.sparse._sparsetools import csr_matmat_maxnnz
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import threads
 from gpuscale.backends.sparse.backend import R, SparseBackend, T
 from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.errors import BadColumnError
-from gpuscale.maps import FLOAT64, UnitNorm
+from gpuscale.floats import FLOAT64
+from gpuscale.maps import UnitNorm
+from gpuscale.private_apis import csr_matmat_maxnnz
 from gpuscale.summaries import Extrema, Moments
 from gpuscale.typing import Array, Floats
 

@@ -14,7 +14,8 @@ from gpuscale import formulas
 from gpuscale.backends.torch import quantile
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, float_dtype
 from gpuscale.backends.torch.ops import OPS
-from gpuscale.maps import FLOAT32, Affine, Log, Map, Power, Quantile, UnitNorm, edge_bits
+from gpuscale.floats import FLOAT32
+from gpuscale.maps import Affine, Log, Map, Power, Quantile, UnitNorm, edge_bits
 
 _EDGE_BITS = {dtype: edge_bits(numpy_dtype) for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuscale.floats import two_sum
 from gpuscale.maps import Power, unit_anchor
 from gpuscale.stats.power.sides import SIGNS, Sides, log_of, rates, rise
-from gpuscale.summaries import two_sum
 from gpuscale.typing import Floats
 
 _HUGE = 1e300

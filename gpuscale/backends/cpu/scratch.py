@@ -1,0 +1,31 @@
+"""Scratch arrays that each thread reuses from tile to tile.
+
+The allocator hands a freed temporary of a tile's size back to the system, and the page faults of
+taking it again cost more than the arithmetic on it.
+"""
+
+import math
+import threading
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+LARGEST_KEPT = 4 << 20
+"""Bytes. A larger array is not a tile, and is freed as usual."""
+
+_kept = threading.local()
+
+
+def scratch(slot: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An uninitialised array, valid until this thread asks for the same slot again.
+
+    Slots are shared by all passes, which bounds the memory that a thread keeps.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size > LARGEST_KEPT:
+        return np.empty(shape, dtype)
+    memory = getattr(_kept, slot, None)
+    if memory is None or len(memory) < size:
+        memory = np.empty(size, np.uint8)
+        setattr(_kept, slot, memory)
+    return np.ndarray(shape, dtype, memory)

@@ -1,0 +1,27 @@
+"""The two precisions that arithmetic runs in, and numbers kept as a high and a low part."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuscale.typing import Floats
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def fits_float32(dtype: np.dtype[Any]) -> bool:
+    """Whether float32 holds every value of a dtype."""
+    return dtype.itemsize <= 2 or dtype == FLOAT32
+
+
+def split(value: Floats, low: Floats | float, precision: np.dtype[Any]) -> tuple[Floats, Floats]:
+    """`value + low` as two numbers of the given precision, to subtract one after the other."""
+    high = value.astype(precision).astype(FLOAT64)
+    return high, (value - high) + low
+
+
+def two_sum(a: Floats, b: Floats | float) -> tuple[Floats, Floats]:
+    """The rounded sum, and exactly what the rounding lost."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
