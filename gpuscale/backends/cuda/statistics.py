@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuscale.backends.cuda.kernels import template
+from gpuscale.backends.cuda.code import template
 from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
 from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split, two_sum
 from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums
