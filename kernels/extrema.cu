@@ -32,5 +32,7 @@ template <class Value> struct Extrema {
     }
   }
 
-  __device__ Partial finish() const { return {double(count), convert<double>(minimum), convert<double>(maximum)}; }
+  __device__ Partial finish() const {
+    return {double(count), convert<double>(minimum), convert<double>(maximum)};
+  }
 };

@@ -13,8 +13,12 @@ struct alignas(16) MomentsPartial {
   // Chan's update. It steps from the heavier side, so that a lone outlier costs no digits.
   __device__ void merge(const MomentsPartial& other) {
     if (other.count == 0) return;
-    if (count == 0) { *this = other; return; }
-    const double total = count + other.count, gap = (other.mean - mean) + (other.mean_low - mean_low);
+    if (count == 0) {
+      *this = other;
+      return;
+    }
+    const double total = count + other.count,
+                 gap = (other.mean - mean) + (other.mean_low - mean_low);
     const bool heavier = count >= other.count;
     const double share = (heavier ? other.count : count) / total;
     squares += other.squares + gap * gap * (share * (heavier ? count : other.count));
@@ -45,7 +49,9 @@ template <class Value> struct Moments {
     prescale = !is_float<Real> && column.table ? column[0] : 1;
   }
 
-  __device__ double scaled(Real x) const { return is_float<Real> ? convert<double>(x) : x * prescale; }
+  __device__ double scaled(Real x) const {
+    return is_float<Real> ? convert<double>(x) : x * prescale;
+  }
 
   template <int U> __device__ void add(const Real (&values)[U]) {
     if (count <= U || (count ^ (count - U)) > count - U) move_pivot(values);
@@ -69,7 +75,8 @@ template <class Value> struct Moments {
       for (Real x : values) pivot = x == x ? scaled(x) : pivot;
       return;
     }
-    const double moved = fma(sum, double(quick_reciprocal(float(count))), pivot), step = moved - pivot;
+    const double moved = fma(sum, double(quick_reciprocal(float(count))), pivot),
+                 step = moved - pivot;
     const double rest = fma(-double(count), step, sum);
     squares -= step * (sum + rest);
     sum = rest;
@@ -78,7 +85,8 @@ template <class Value> struct Moments {
 
   __device__ Partial finish() const {
     if (count == 0) return {0, 0, 0, 0};
-    const double shift = sum / count, centred = squares - sum * shift, least = varies ? smallest_double() : 0;
+    const double shift = sum / count, centred = squares - sum * shift,
+                 least = varies ? smallest_double() : 0;
     return {double(count), pivot, shift, centred < least ? least : centred};
   }
 };
@@ -86,7 +94,9 @@ template <class Value> struct Moments {
 // Weights can differ by any factor, which no pivot survives, so each value is merged on its own.
 // The row at (segment, index) has weights[segment * segment_stride + index * stride].
 template <class T>
-__global__ void __launch_bounds__(256) weighted_moments(const T* x, Layout layout, const double* prescales, MomentsPartial* partials, const double* weights, i64 segment_stride, i64 stride) {
+__global__ void __launch_bounds__(256)
+    weighted_moments(const T* x, Layout layout, const double* prescales, MomentsPartial* partials,
+                     const double* weights, i64 segment_stride, i64 stride) {
   const Walk<1> walk(layout);
   if (!walk.active) return;
   const double prescale = prescales ? prescales[walk.first_column] : 1;
@@ -96,7 +106,8 @@ __global__ void __launch_bounds__(256) weighted_moments(const T* x, Layout layou
     for (i64 index = walk.position; run.packs > 0; index += layout.along, run.advance(1)) {
       const double value = convert<double>(x[run.offset]);
       infinite |= is_infinite(value);
-      if (value == value) total.merge({weights[segment * segment_stride + index * stride], value * prescale, 0, 0});
+      if (value == value)
+        total.merge({weights[segment * segment_stride + index * stride], value * prescale, 0, 0});
     }
   });
   // Infinity is refused even in a row that weighs nothing.

@@ -6,15 +6,22 @@ enum Norm { L1, L2, MAX };
 
 // A sum of |x| or of squares, kept relative to the largest |x| so that it stays in range.
 template <class Real, Norm NORM> struct ScaledSum {
-  static constexpr int MANTISSA = is_float<Real> ? 23 : 52, TOP_EXPONENT = is_float<Real> ? 254 : 2046;
-  Bits<Real> largest = 0;  // as bits, |x| orders like an integer, with infinity and NaN on top
+  static constexpr int MANTISSA = is_float<Real> ? 23 : 52,
+                       TOP_EXPONENT = is_float<Real> ? 254 : 2046;
+  Bits<Real> largest = 0;    // as bits, |x| orders like an integer, with infinity and NaN on top
   Real sum = 0, excess = 0;  // Kahan's, since a long row is added in many parts
 
   __device__ static Bits<Real> magnitude(Real x) { return bits_of(x) & ~Bits<Real>(0) >> 1; }
-  __device__ static int exponent(Bits<Real> bits) { return min(int(bits >> MANTISSA), TOP_EXPONENT - 1); }
-  __device__ static Real power_of_two(int biased) { return from_bits(Bits<Real>(max(biased, 0)) << MANTISSA); }
+  __device__ static int exponent(Bits<Real> bits) {
+    return min(int(bits >> MANTISSA), TOP_EXPONENT - 1);
+  }
+  __device__ static Real power_of_two(int biased) {
+    return from_bits(Bits<Real>(max(biased, 0)) << MANTISSA);
+  }
 
-  __device__ Real scaled(Real x) const { return exact::product(x, power_of_two(TOP_EXPONENT - exponent(largest))); }
+  __device__ Real scaled(Real x) const {
+    return exact::product(x, power_of_two(TOP_EXPONENT - exponent(largest)));
+  }
 
   __device__ void raise_to(Bits<Real> larger) {
     const Real ratio = power_of_two(TOP_EXPONENT / 2 + exponent(largest) - exponent(larger));
@@ -30,7 +37,8 @@ template <class Real, Norm NORM> struct ScaledSum {
     raise_to(larger);
     Real part = 0;
 #pragma unroll
-    for (Real x : values) part = NORM == L2 ? fma(scaled(x), scaled(x), part) : part + fabs(scaled(x));
+    for (Real x : values)
+      part = NORM == L2 ? fma(scaled(x), scaled(x), part) : part + fabs(scaled(x));
     part -= excess;
     const Real total = sum + part;
     excess = (total - sum) - part;

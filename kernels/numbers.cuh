@@ -14,8 +14,12 @@ template <class Real> constexpr bool is_float = same_type<Real, float>;
 template <class T>
 constexpr bool is_half = sizeof(T) == 2 && !same_type<T, short> && !same_type<T, unsigned short>;
 
-template <bool FIRST, class A, class B> struct Choice { using type = A; };
-template <class A, class B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+  using type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
 // The narrower of float and double that holds every T.
@@ -27,10 +31,16 @@ __device__ inline u64 bits_of(double x) { return __double_as_longlong(x); }
 __device__ inline float from_bits(u32 bits) { return __uint_as_float(bits); }
 __device__ inline double from_bits(u64 bits) { return __longlong_as_double(bits); }
 
-template <class Real> __device__ inline Real not_a_number() { return from_bits(~Bits<Real>(0) >> 1); }
+template <class Real> __device__ inline Real not_a_number() {
+  return from_bits(~Bits<Real>(0) >> 1);
+}
 template <class Real> __device__ inline Real infinity() { return __uint_as_float(0x7f800000u); }
-template <class Real> __device__ inline bool is_infinite(Real x) { return fabs(x) == infinity<Real>(); }
-template <class Real> __device__ inline bool is_finite(Real x) { return fabs(x) < infinity<Real>(); }
+template <class Real> __device__ inline bool is_infinite(Real x) {
+  return fabs(x) == infinity<Real>();
+}
+template <class Real> __device__ inline bool is_finite(Real x) {
+  return fabs(x) < infinity<Real>();
+}
 
 namespace exact {
 
@@ -41,11 +51,11 @@ template <class Real> __device__ inline bool at_most(Real a, Real b) { return a 
 template <class To, class From> __device__ inline To cast(From x) { return To(x); }
 
 #ifdef __CUDA_ARCH__
-#define EXACT_BINARY(name, instruction)                         \
-  template <> __device__ inline float name(float a, float b) {  \
-    float result;                                               \
+#define EXACT_BINARY(name, instruction)                              \
+  template <> __device__ inline float name(float a, float b) {       \
+    float result;                                                    \
     asm(instruction " %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
-    return result;                                              \
+    return result;                                                   \
   }
 EXACT_BINARY(lesser, "min.f32")
 EXACT_BINARY(greater, "max.f32")
@@ -53,7 +63,9 @@ EXACT_BINARY(product, "mul.rn.f32")
 
 template <> __device__ inline bool at_most(float a, float b) {
   int result;
-  asm("{ .reg .pred p; setp.le.f32 p, %1, %2; selp.s32 %0, 1, 0, p; }" : "=r"(result) : "f"(a), "f"(b));
+  asm("{ .reg .pred p; setp.le.f32 p, %1, %2; selp.s32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "f"(a), "f"(b));
   return result != 0;
 }
 template <> __device__ inline double cast<double, float>(float x) {
@@ -77,7 +89,9 @@ template <class To, class From> __device__ inline To convert(From x) {
 }
 
 // V values moved by one instruction.
-template <class T, int V> struct alignas(sizeof(T) * V) Pack { T lane[V]; };
+template <class T, int V> struct alignas(sizeof(T) * V) Pack {
+  T lane[V];
+};
 
 template <int V, class T> __device__ inline Pack<T, V> load_pack(const T* from) {
   return *reinterpret_cast<const Pack<T, V>*>(from);

@@ -9,16 +9,19 @@
 #include "walk.cuh"
 
 template <class Accumulator, class T, int V, int U>
-__global__ void __launch_bounds__(256, Accumulator::BLOCKS) summarise(const T* x, Layout layout, const typename Accumulator::Real* table, typename Accumulator::Partial* partials) {
+__global__ void __launch_bounds__(256, Accumulator::BLOCKS)
+    summarise(const T* x, Layout layout, const typename Accumulator::Real* table,
+              typename Accumulator::Partial* partials) {
   using Real = typename Accumulator::Real;
   const Walk<V> walk(layout);
   if (!walk.active) return;
 
   Accumulator lanes[V];
 #pragma unroll
-  for (int lane = 0; lane < V; lane++) lanes[lane].start(Column<Real>{table, layout.features, walk.column(lane)});
+  for (int lane = 0; lane < V; lane++)
+    lanes[lane].start(Column<Real>{table, layout.features, walk.column(lane)});
 
-  walk.template each_batch<Real, U>(x, [&](const Real (&values)[V][U], const Run<V>&) {
+  walk.template each_batch<Real, U>(x, [&](const Real(&values)[V][U], const Run<V>&) {
 #pragma unroll
     for (int lane = 0; lane < V; lane++) lanes[lane].add(values[lane]);
   });
@@ -34,11 +37,14 @@ __global__ void __launch_bounds__(256, Accumulator::BLOCKS) summarise(const T* x
 
 // Merges partials of shape (count / inner, features, inner) into (shares, features).
 template <class Partial>
-__global__ void __launch_bounds__(128) fold(const Partial* partials, i64 count, i64 features, i64 inner, i64 shares, Partial* merged) {
+__global__ void __launch_bounds__(128)
+    fold(const Partial* partials, i64 count, i64 features, i64 inner, i64 shares, Partial* merged) {
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (thread >= shares * features) return;
   const i64 column = thread % features;
-  auto partial = [&](u32 i) { return partials[(i / u32(inner) * features + column) * inner + i % u32(inner)]; };
+  auto partial = [&](u32 i) {
+    return partials[(i / u32(inner) * features + column) * inner + i % u32(inner)];
+  };
 
   Partial total = partial(thread / features);
 #pragma unroll 4

@@ -9,20 +9,24 @@ template <class Offset> struct TableColumn {
   Offset first, row_bytes;
 
   __device__ Offset row(int index) const { return first + index * row_bytes; }
-  template <class Entry> __device__ Entry& at(Offset offset) const { return *reinterpret_cast<Entry*>(memory + offset); }
+  template <class Entry> __device__ Entry& at(Offset offset) const {
+    return *reinterpret_cast<Entry*>(memory + offset);
+  }
 
-  // The rows in so many bytes. Shared memory's sizes suit float32, which divides sooner than integers.
+  // The rows in so many bytes. Shared memory's sizes suit float32, which divides sooner than
+  // integers.
   __device__ int span(Offset bytes) const {
     if constexpr (sizeof(Offset) == 4) return quick_divide(bytes + 0.5f, float(row_bytes));
     else return bytes / row_bytes;
   }
   __device__ int index(Offset offset) const { return span(offset - first); }
 
-  // For U values at once, the offset of the last of `count` ascending entries, `spacing` rows apart,
-  // that precedes(entry, value); the first if none does. The searches interleave to hide latency.
-  // A count known at compile time may have its STEPS unrolled.
+  // For U values at once, the offset of the last of `count` ascending entries, `spacing` rows
+  // apart, that precedes(entry, value); the first if none does. The searches interleave to hide
+  // latency. A count known at compile time may have its STEPS unrolled.
   template <int STEPS = 1, class Entry, int U, class Precedes>
-  __device__ void find_last(int count, int spacing, const Entry (&values)[U], Offset (&found)[U], Precedes precedes) const {
+  __device__ void find_last(int count, int spacing, const Entry (&values)[U], Offset (&found)[U],
+                            Precedes precedes) const {
 #pragma unroll
     for (int u = 0; u < U; u++) found[u] = first;
 #pragma unroll STEPS
@@ -38,7 +42,8 @@ template <class Offset> struct TableColumn {
 };
 
 // The column of a table in shared memory that a thread of a tiled walk uses.
-template <class Entry> __device__ TableColumn<int> own_column(const Walk<1>& walk, unsigned char* memory) {
+template <class Entry>
+__device__ TableColumn<int> own_column(const Walk<1>& walk, unsigned char* memory) {
   const u32 tile = walk.layout.tile;
   return {memory, int(threadIdx.x % tile * sizeof(Entry)), int(tile * sizeof(Entry))};
 }

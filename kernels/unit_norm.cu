@@ -8,19 +8,25 @@
 #include "norms.cuh"
 
 // The block is segments of `rows` rows, and `blocks` CUDA blocks take each segment.
-struct RowStrides { i64 segment, feature, row; };
+struct RowStrides {
+  i64 segment, feature, row;
+};
 struct RowLayout {
   i64 rows, features, blocks;
   RowStrides in, out;
   i64 team, spacing;
 };
 
-template <class In, class Out, class Real, Norm NORM, int ROWS, int ITEMS, int WIDTH, bool TALL, int THREADS>
-__global__ void __launch_bounds__(THREADS) unit_rows(const In* x, Out* out, int* report, RowLayout layout) {
+template <class In, class Out, class Real, Norm NORM, int ROWS, int ITEMS, int WIDTH, bool TALL,
+          int THREADS>
+__global__ void __launch_bounds__(THREADS)
+    unit_rows(const In* x, Out* out, int* report, RowLayout layout) {
   const Team<THREADS> team{u32(layout.team), u32(layout.spacing)};
-  const u32 teams = THREADS >> team.size_bits(), own = team.spacing == 1 ? threadIdx.x >> team.size_bits() : threadIdx.x & (teams - 1);
+  const u32 teams = THREADS >> team.size_bits(),
+            own = team.spacing == 1 ? threadIdx.x >> team.size_bits() : threadIdx.x & (teams - 1);
   const u32 segment = blockIdx.x < layout.blocks ? 0 : blockIdx.x / u32(layout.blocks);
-  const i64 first_row = (blockIdx.x - segment * layout.blocks) * teams * ROWS + (TALL ? own * ROWS : own);
+  const i64 first_row =
+      (blockIdx.x - segment * layout.blocks) * teams * ROWS + (TALL ? own * ROWS : own);
   const int rows_left = min(layout.rows - first_row, i64(ROWS * THREADS));
   const int features = layout.features, item_step = team.size * WIDTH, chunk = ITEMS * item_step;
   const int first_feature = team.member() * WIDTH;
@@ -29,7 +35,8 @@ __global__ void __launch_bounds__(THREADS) unit_rows(const In* x, Out* out, int*
   // Calls visit(row, item, address) on each pack of the chunk at `start` that lies in the block.
   auto each_pack = [&](auto* data, const RowStrides& strides, int start, auto visit) {
     const i64 feature_stride = WIDTH > 1 ? 1 : strides.feature;
-    data += segment * strides.segment + first_row * strides.row + (start + first_feature) * feature_stride;
+    data += segment * strides.segment + first_row * strides.row +
+            (start + first_feature) * feature_stride;
 #pragma unroll
     for (int r = 0; r < (TALL ? 1 : ROWS); r++, data += teams * strides.row) {
       const int features_left = r * int(teams) < rows_left ? features - start - first_feature : 0;
@@ -40,16 +47,20 @@ __global__ void __launch_bounds__(THREADS) unit_rows(const In* x, Out* out, int*
     }
   };
   constexpr int V = TALL ? ROWS : WIDTH;
-  auto held = [&](int r, int item, int lane) -> Real& { return TALL ? values[lane % ROWS][item] : values[r][item * WIDTH + lane]; };
+  auto held = [&](int r, int item, int lane) -> Real& {
+    return TALL ? values[lane % ROWS][item] : values[r][item * WIDTH + lane];
+  };
   auto load = [&](int start) {
     Pack<In, V> packs[TALL ? 1 : ROWS][ITEMS] = {};
-    each_pack(x, layout.in, start, [&](int r, int item, const In* from) { packs[r][item] = load_pack<V>(from); });
+    each_pack(x, layout.in, start,
+              [&](int r, int item, const In* from) { packs[r][item] = load_pack<V>(from); });
 #pragma unroll
     for (int r = 0; r < (TALL ? 1 : ROWS); r++)
 #pragma unroll
       for (int item = 0; item < ITEMS; item++)
 #pragma unroll
-        for (int lane = 0; lane < V; lane++) held(r, item, lane) = convert<Real>(packs[r][item].lane[lane]);
+        for (int lane = 0; lane < V; lane++)
+          held(r, item, lane) = convert<Real>(packs[r][item].lane[lane]);
   };
 
   ScaledSum<Real, NORM> sums[ROWS];

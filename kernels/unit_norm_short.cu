@@ -5,7 +5,8 @@
 #include "norms.cuh"
 
 template <class In, class Out, class Real, Norm NORM, int FEATURES, int ROWS, int V, int THREADS>
-__global__ void __launch_bounds__(THREADS) unit_short_rows(const In* x, Out* out, int* report, i64 size) {
+__global__ void __launch_bounds__(THREADS)
+    unit_short_rows(const In* x, Out* out, int* report, i64 size) {
   constexpr int STRETCH = THREADS * ROWS * FEATURES, PACKS = (STRETCH / V + THREADS - 1) / THREADS;
   __shared__ __align__(16) Real staged[STRETCH];
   const i64 start = i64(blockIdx.x) * STRETCH;
@@ -21,10 +22,12 @@ __global__ void __launch_bounds__(THREADS) unit_short_rows(const In* x, Out* out
       if (at + V > count) break;
       Pack<decltype(target), V> pack;
 #pragma unroll
-      for (int lane = 0; lane < V; lane++) pack.lane[lane] = convert<decltype(target)>(packs[p].lane[lane]);
+      for (int lane = 0; lane < V; lane++)
+        pack.lane[lane] = convert<decltype(target)>(packs[p].lane[lane]);
       store_pack(to + at, pack);
     }
-    if (const int at = count / V * V + threadIdx.x; at < count) to[at] = convert<decltype(target)>(from[at]);
+    if (const int at = count / V * V + threadIdx.x; at < count)
+      to[at] = convert<decltype(target)>(from[at]);
   };
 
   move(x + start, staged, In(), Real());

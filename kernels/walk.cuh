@@ -33,9 +33,12 @@ template <int V> struct Run {
   i64 offset, jump;
   int packs, head, tail;
 
-  __device__ bool starts_with_whole(int count) const { return V == 1 ? packs >= count : head == 0 && packs >= count + (tail < V); }
+  __device__ bool starts_with_whole(int count) const {
+    return V == 1 ? packs >= count : head == 0 && packs >= count + (tail < V);
+  }
   __device__ bool holds(int pack, int lane) const {
-    return pack < packs && (V == 1 || ((pack > 0 || lane >= head) && (pack + 1 < packs || lane < tail)));
+    return pack < packs &&
+           (V == 1 || ((pack > 0 || lane >= head) && (pack + 1 < packs || lane < tail)));
   }
   // Each thread asks for one of its next U packs: between them a warp's threads cover the lines.
   template <int U, class T> __device__ void prefetch_next(const T* x) const {
@@ -62,10 +65,12 @@ template <int V> struct Walk {
   // that follow each other take neighbouring tiles of the same rows, and so share cache lines.
   struct Tiled {};
   __device__ Walk(const Layout& layout_, Tiled) : layout(layout_) {
-    u32 tile = layout.tile, tiles = (u32(layout.features) + tile - 1) / tile, depth = blockDim.x / tile;
+    u32 tile = layout.tile, tiles = (u32(layout.features) + tile - 1) / tile,
+        depth = blockDim.x / tile;
     first_column = blockIdx.x % tiles * tile + threadIdx.x % tile;
     number = blockIdx.x / tiles * depth + threadIdx.x / tile;
-    active = first_column < layout.features && threadIdx.x < depth * tile && number < layout.across * layout.along;
+    active = first_column < layout.features && threadIdx.x < depth * tile &&
+             number < layout.across * layout.along;
     stand(number);
   }
 
@@ -79,21 +84,27 @@ template <int V> struct Walk {
   template <class Visit> __device__ void each_run(Visit visit) const {
     if (!active) return;
 #pragma unroll 1
-    for (i64 segment = first_segment; segment < (flat() ? 1 : layout.segments); segment += layout.across) {
+    for (i64 segment = first_segment; segment < (flat() ? 1 : layout.segments);
+         segment += layout.across) {
       const i64 start = first_column * layout.feature_stride + segment * layout.segment_stride;
       if constexpr (V == 1) {
         const int count = u64(layout.length - position + layout.along - 1) / layout.along;
-        visit(Run<V>{start + position * layout.stride, layout.along * layout.stride, count, 0, 1}, segment);
+        visit(Run<V>{start + position * layout.stride, layout.along * layout.stride, count, 0, 1},
+              segment);
       } else {
-        const i64 begin = flat() ? 0 : start, size = layout.length * (flat() ? layout.features * layout.segments : 1);
-        visit(packs_in(begin, begin + size, flat() ? number : position, flat() ? layout.threads : layout.along), segment);
+        const i64 begin = flat() ? 0 : start,
+                  size = layout.length * (flat() ? layout.features * layout.segments : 1);
+        visit(packs_in(begin, begin + size, flat() ? number : position,
+                       flat() ? layout.threads : layout.along),
+              segment);
       }
     }
   }
 
   // Calls visit(values, run) on batches of U packs, all loaded before any is used. What lies
   // outside the run reads as NaN, which every statistic skips.
-  template <class Real, int U, class T, class Visit> __device__ void each_batch(const T* x, Visit visit) const {
+  template <class Real, int U, class T, class Visit>
+  __device__ void each_batch(const T* x, Visit visit) const {
     each_run([&](Run<V> run, i64) {
 #pragma unroll 1
       for (; run.packs > 0; run.advance(U)) {
@@ -111,7 +122,9 @@ template <int V> struct Walk {
     position = digit(member, layout.along_divisor, layout.along);
   }
 
-  __device__ static u32 digit(u32 number, u32 divisor, u32 count) { return number / divisor % count; }
+  __device__ static u32 digit(u32 number, u32 divisor, u32 count) {
+    return number / divisor % count;
+  }
 
   __device__ static Run<V> packs_in(i64 begin, i64 end, i64 member, i64 members) {
     const i64 jump = members * V;
@@ -123,7 +136,8 @@ template <int V> struct Walk {
     return {first, jump, packs, int(first < begin ? begin - first : 0), int(last < V ? last : V)};
   }
 
-  template <class T, class Real, int U> __device__ static void load_batch(const T* from, const Run<V>& run, Real (&values)[V][U]) {
+  template <class T, class Real, int U>
+  __device__ static void load_batch(const T* from, const Run<V>& run, Real (&values)[V][U]) {
     if (run.starts_with_whole(U)) {
       Pack<T, V> packs[U];
 #pragma unroll
@@ -136,7 +150,8 @@ template <int V> struct Walk {
 #pragma unroll
       for (int u = 0; u < U; u++, from += run.jump)
 #pragma unroll
-        for (int lane = 0; lane < V; lane++) values[lane][u] = run.holds(u, lane) ? convert<Real>(from[lane]) : not_a_number<Real>();
+        for (int lane = 0; lane < V; lane++)
+          values[lane][u] = run.holds(u, lane) ? convert<Real>(from[lane]) : not_a_number<Real>();
     }
   }
 };

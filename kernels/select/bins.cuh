@@ -23,7 +23,8 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
       : table(own_column<Real>(walk, memory)), parts(parts_) {
     each_own_row(walk, INTERVALS, [&](int interval) {
       const Bits<Real>* bounds = keys + i64(walk.first_column) * (INTERVALS + 1) + interval;
-      const Place from = place_of(value_of<Real>(bounds[0])), to = place_of(value_of<Real>(bounds[1]));
+      const Place from = place_of(value_of<Real>(bounds[0])),
+                  to = place_of(value_of<Real>(bounds[1]));
       const int offset = table.row(interval * (parts + 3));
       table.at<Place>(offset) = from;
       table.at<Real>(offset + table.row_bytes) = 1 / fabs(Real(to - from));
@@ -36,7 +37,9 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
   }
 
   // `parts` is a power of two.
-  __device__ int offset_of(int bin) const { return table.row(bin + 3 * (bin >> (__ffs(parts) - 1)) + 2); }
+  __device__ int offset_of(int bin) const {
+    return table.row(bin + 3 * (bin >> (__ffs(parts) - 1)) + 2);
+  }
   __device__ int bin_at(int offset) const {
     const int row = table.index(offset);
     return row - 3 * int(quick_divide(float(row), float(parts + 3))) - 2;
@@ -47,7 +50,8 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
     Place places[U];
 #pragma unroll
     for (int u = 0; u < U; u++) places[u] = place_of(values[u]);
-    table.template find_last<8>(INTERVALS, parts + 3, places, offsets, [](Place splitter, Place x) { return splitter <= x; });
+    table.template find_last<8>(INTERVALS, parts + 3, places, offsets,
+                                [](Place splitter, Place x) { return splitter <= x; });
 #pragma unroll
     for (int u = 0; u < U; u++) {
       const Place splitter = table.at<Place>(offsets[u]);

@@ -29,7 +29,8 @@ template <class Real> __device__ inline Real value_of(Bits<Real> key) {
 template <class Real> struct Ranked {
   bool centred;
   Real center;
-  __device__ Ranked(const double* centers, i64 column, bool active) : centred(!is_float<Real> && centers), center(centred && active ? centers[column] : 0) {}
+  __device__ Ranked(const double* centers, i64 column, bool active)
+      : centred(!is_float<Real> && centers), center(centred && active ? centers[column] : 0) {}
   __device__ Real operator()(Real x) const { return centred ? fabs(x - center) : x; }
 };
 
@@ -39,7 +40,9 @@ struct Levels {
   double denominator;
   i64 count;
 
-  __device__ double remainder(i64 level, i64 rows) const { return fmod(numerators[level] * (rows - 1), denominator); }
+  __device__ double remainder(i64 level, i64 rows) const {
+    return fmod(numerators[level] * (rows - 1), denominator);
+  }
   __device__ i64 rank(i64 target, i64 rows) const {
     const double beyond = remainder(target / 2, rows);
     const i64 lower = rint((numerators[target / 2] * (rows - 1) - beyond) / denominator);
@@ -55,4 +58,6 @@ constexpr u32 UNWANTED = ~0u, WANTED = 0, WATCHED = 1u << 31;
 
 // A target is the value of some rank among `size` gathered keys from `start`; size 0 means none.
 // Of a watched bin only the first and last rank matter, so its size and rank are cut to 32 bits.
-struct alignas(16) Target { u32 column, start, size, rank; };
+struct alignas(16) Target {
+  u32 column, start, size, rank;
+};

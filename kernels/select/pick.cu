@@ -5,9 +5,11 @@
 // The key of some rank among unordered keys. Each step counts those up to a pivot and moves one
 // bound onto the nearest key. Keys in a bin lie evenly, so an interpolated pivot takes few steps;
 // every third is the midpoint, which bounds the worst case.
-template <class Key, class Threads> __device__ Key pick(const Threads& team, const Key* keys, u32 size, u32 rank) {
+template <class Key, class Threads>
+__device__ Key pick(const Threads& team, const Key* keys, u32 size, u32 rank) {
   Key low = NO_KEY<Key>, high = 0;
-  for (u32 i = team.member(); i < size; i += team.size) low = Least()(low, keys[i]), high = Most()(high, keys[i]);
+  for (u32 i = team.member(); i < size; i += team.size)
+    low = Least()(low, keys[i]), high = Most()(high, keys[i]);
   low = team.reduce(low, Least());
   high = team.reduce(high, Most());
 
@@ -32,9 +34,12 @@ template <class Key, class Threads> __device__ Key pick(const Threads& team, con
 
 // A few lanes a target. Those with more than `longest` keys are listed for pick_long_ranks.
 template <class Key>
-__global__ void __launch_bounds__(256) pick_ranks(const Target* targets, i64 count, const Key* gathered, i64 room, i64 lanes, i64 longest, Key* answers, u32* long_targets, u64* status) {
+__global__ void __launch_bounds__(256)
+    pick_ranks(const Target* targets, i64 count, const Key* gathered, i64 room, i64 lanes,
+               i64 longest, Key* answers, u32* long_targets, u64* status) {
   const Team<32, true> team{u32(lanes), 1};
-  const i64 index = i64(blockIdx.x) * (blockDim.x >> team.size_bits()) + (threadIdx.x >> team.size_bits());
+  const i64 index =
+      i64(blockIdx.x) * (blockDim.x >> team.size_bits()) + (threadIdx.x >> team.size_bits());
   if (index >= count) return;
   const Target target = targets[index];
   const bool leads = team.member() == 0;
@@ -55,24 +60,31 @@ __global__ void __launch_bounds__(256) pick_ranks(const Target* targets, i64 cou
 }
 
 template <class Key>
-__global__ void __launch_bounds__(1024) pick_long_ranks(const Target* targets, const Key* gathered, i64 room, Key* answers, const u32* long_targets, const u64* status) {
+__global__ void __launch_bounds__(1024)
+    pick_long_ranks(const Target* targets, const Key* gathered, i64 room, Key* answers,
+                    const u32* long_targets, const u64* status) {
   for (u64 i = blockIdx.x; i < status[LONG_TARGETS]; i += gridDim.x) {
     const Target target = targets[long_targets[i]];
-    const Key key = pick(Team<1024>{blockDim.x, 1}, gathered + target.column * room + target.start, target.size, target.rank);
+    const Key key = pick(Team<1024>{blockDim.x, 1}, gathered + target.column * room + target.start,
+                         target.size, target.rank);
     if (threadIdx.x == 0) answers[long_targets[i]] = key;
   }
 }
 
 // Gives the bits of `interpolate` in gpuscale/summaries.py. `out` is (levels, out_stride).
 template <class Real>
-__global__ void blend_ranks(const Bits<Real>* answers, const i64* counts, i64 features, Levels levels, double* out, i64 out_stride) {
-  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, column = thread % features, level = thread / features;
+__global__ void blend_ranks(const Bits<Real>* answers, const i64* counts, i64 features,
+                            Levels levels, double* out, i64 out_stride) {
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, column = thread % features,
+            level = thread / features;
   if (level >= levels.count) return;
   double value = not_a_number<double>();
   if (counts[column]) {
     const Bits<Real>* pair = answers + 2 * (column * levels.count + level);
-    const double lower = convert<double>(value_of<Real>(pair[0])), upper = convert<double>(value_of<Real>(pair[1]));
-    const double fraction = levels.remainder(level, counts[column]) / levels.denominator, gap = upper - lower;
+    const double lower = convert<double>(value_of<Real>(pair[0])),
+                 upper = convert<double>(value_of<Real>(pair[1]));
+    const double fraction = levels.remainder(level, counts[column]) / levels.denominator,
+                 gap = upper - lower;
     if (fraction == 0) value = lower;
     else if (is_infinite(gap)) value = lower * (1 - fraction) + upper * fraction;
     else value = fraction < 0.5 ? lower + gap * fraction : upper - gap * (1 - fraction);

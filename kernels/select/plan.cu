@@ -5,7 +5,8 @@
 
 // Calls visit(bin, before, weight) on every bin, where `before` sums weight() over all earlier
 // bins, and returns the sum over all. Each warp takes a stretch, 32 neighbouring bins at a time.
-template <class Weight, class Visit> __device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
+template <class Weight, class Visit>
+__device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
   __shared__ u64 warp_totals[32];
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const int share = u32(bins) / warps, first = warp * share + lane;
@@ -39,16 +40,21 @@ template <class Weight, class Visit> __device__ u64 scan_bins(i64 bins, Weight w
 // One block a column; `bins` is a multiple of the block size. `totals` become running totals.
 // A column's row of `gathered` is `capacity` keys for values, then pairs of extremes.
 template <class Key>
-__global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 parts, Levels levels, const Key* answers, i64 fullest, i64 capacity, i64 room, i64 guess_ties,
-                                                  u32* cursors, Key* gathered, Target* targets, i64* counts) {
+__global__ void __launch_bounds__(1024)
+    plan_bins(u64* totals, i64 bins, i64 parts, Levels levels, const Key* answers, i64 fullest,
+              i64 capacity, i64 room, i64 guess_ties, u32* cursors, Key* gathered, Target* targets,
+              i64* counts) {
   const i64 column = blockIdx.x, wanted = 2 * levels.count;
-  totals += column * bins, cursors += column * bins, answers += column * wanted, targets += column * wanted;
+  totals += column * bins, cursors += column * bins, answers += column * wanted,
+      targets += column * wanted;
   gathered += column * room;
 
-  const i64 rows = scan_bins(bins, [&](i64 bin) { return totals[bin]; }, [&](i64 bin, u64 before, u64 size) {
-    totals[bin] = before + size;
-    cursors[bin] = UNWANTED;
-  });
+  const i64 rows = scan_bins(
+      bins, [&](i64 bin) { return totals[bin]; },
+      [&](i64 bin, u64 before, u64 size) {
+        totals[bin] = before + size;
+        cursors[bin] = UNWANTED;
+      });
   if (threadIdx.x == 0) counts[column] = rows;
   auto below = [&](i64 bin) { return bin ? totals[bin - 1] : 0; };
 
@@ -57,10 +63,13 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
     if (rows == 0 || answers[target] != NO_KEY<Key>) continue;
     const u64 rank[1] = {u64(levels.rank(target, rows))};
     int offset[1];
-    TableColumn<int>{(unsigned char*)totals, 0, 8}.find_last(bins, 1, rank, offset, [](u64 through, u64 rank) { return through <= rank; });
+    TableColumn<int>{(unsigned char*)totals, 0, 8}.find_last(
+        bins, 1, rank, offset, [](u64 through, u64 rank) { return through <= rank; });
     const u32 bin = offset[0] / 8 + (totals[offset[0] / 8] <= rank[0]);
-    const u64 size = totals[bin] - below(bin), within = rank[0] - below(bin), cut = Least()(size, u64(~0u));
-    targets[target] = {u32(column), bin, u32(cut), u32(within + 1 == size ? cut - 1 : Least()(within, cut - 2))};
+    const u64 size = totals[bin] - below(bin), within = rank[0] - below(bin),
+              cut = Least()(size, u64(~0u));
+    targets[target] = {u32(column), bin, u32(cut),
+                       u32(within + 1 == size ? cut - 1 : Least()(within, cut - 2))};
     atomicExch(cursors + bin, WANTED);
   }
   __syncthreads();
@@ -72,7 +81,9 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
     if (cursors[bin] == UNWANTED || ((bin & (parts - 1)) == 0 && bin > 0)) return 0;
     const u64 size = totals[bin] - below(bin);
     // Where room is short, the same is guessed of a full bin between two empty ones.
-    if (crowded && size >= 16 && bin > 0 && bin + 1 < bins && totals[bin + 1] - below(bin - 1) == size) return 0;
+    if (crowded && size >= 16 && bin > 0 && bin + 1 < bins &&
+        totals[bin + 1] - below(bin - 1) == size)
+      return 0;
     return size <= fullest ? size : 0;
   };
   if (guess_ties) {
@@ -81,15 +92,18 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
     crowded = Team<1024>{blockDim.x, 1}.reduce(asked, Sum()) > capacity;
   }
   scan_bins(bins, room_asked, [&](i64 bin, u64 before, u64 size) {
-    if (cursors[bin] != UNWANTED) cursors[bin] = size && before + size <= capacity ? u32(before) : WATCHED;
+    if (cursors[bin] != UNWANTED)
+      cursors[bin] = size && before + size <= capacity ? u32(before) : WATCHED;
   });
-  scan_bins(bins, [&](i64 bin) { return u64(cursors[bin] == WATCHED); }, [&](i64 bin, u64 before, u64 watched) {
-    if (!watched) return;
-    const u32 extremes = capacity + 2 * before;
-    cursors[bin] = WATCHED | extremes;
-    gathered[extremes] = NO_KEY<Key>;
-    gathered[extremes + 1] = 0;
-  });
+  scan_bins(
+      bins, [&](i64 bin) { return u64(cursors[bin] == WATCHED); },
+      [&](i64 bin, u64 before, u64 watched) {
+        if (!watched) return;
+        const u32 extremes = capacity + 2 * before;
+        cursors[bin] = WATCHED | extremes;
+        gathered[extremes] = NO_KEY<Key>;
+        gathered[extremes + 1] = 0;
+      });
 
   for (i64 target = threadIdx.x; target < wanted; target += blockDim.x)
     if (targets[target].size) targets[target].start = cursors[targets[target].start];
@@ -98,7 +112,9 @@ __global__ void __launch_bounds__(1024) plan_bins(u64* totals, i64 bins, i64 par
 // One thread a column. The extremes of its open bins become pairs of splitters; if there are too
 // many bins, neighbours share a pair. Extremes are stored in the order of their bins.
 template <class Real>
-__global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i64 features, i64 wanted, const Bits<Real>* gathered, i64 room, i64 intervals, Bits<Real>* splitters) {
+__global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i64 features,
+                            i64 wanted, const Bits<Real>* gathered, i64 room, i64 intervals,
+                            Bits<Real>* splitters) {
   using Key = Bits<Real>;
   const i64 column = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (column >= features) return;
@@ -107,7 +123,9 @@ __global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i6
   auto each_open_bin = [&](auto visit) {
     u32 last = 0;
     for (i64 target = 0; target < wanted; target++) {
-      if (answers[target] != NO_KEY<Key> || targets[target].size == 0 || targets[target].start <= last) continue;
+      if (answers[target] != NO_KEY<Key> || targets[target].size == 0 ||
+          targets[target].start <= last)
+        continue;
       last = targets[target].start;
       visit(gathered + column * room + (last ^ WATCHED));
     }
@@ -119,5 +137,7 @@ __global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i6
     if (seen++ % group == 0) splitters[filled] = extremes[0], filled += 2;
     splitters[filled - 1] = extremes[1];
   });
-  for (const Key last = filled ? splitters[filled - 1] : ZERO_KEY<Real>; filled <= intervals; filled++) splitters[filled] = last;
+  for (const Key last = filled ? splitters[filled - 1] : ZERO_KEY<Real>; filled <= intervals;
+       filled++)
+    splitters[filled] = last;
 }

@@ -5,8 +5,9 @@
 extern __shared__ __align__(16) unsigned char shared_bytes[];
 
 template <class T, class Real, bool KEYED, int INTERVALS, int U>
-__global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 parts,
-                                                   u64* totals, u64* status) {
+__global__ void __launch_bounds__(1024)
+    count_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters,
+               i64 parts, u64* totals, u64* status) {
   const Walk<1> walk(layout, Walk<1>::Tiled{});
   const Ranked<Real> ranked(centers, walk.first_column, walk.active);
   const Bins<Real, KEYED, INTERVALS> bins(walk, splitters, parts, shared_bytes);
@@ -16,7 +17,7 @@ __global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, co
 
   Holder<T> largest = 0;
   u32 missing = 0;
-  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T> (&batch)[1][U], const Run<1>&) {
+  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T>(&batch)[1][U], const Run<1>&) {
     Real values[U];
     int offsets[U];
 #pragma unroll
@@ -29,12 +30,14 @@ __global__ void __launch_bounds__(1024) count_bins(const T* x, Layout layout, co
 #pragma unroll
     for (int u = 0; u < U; u++) atomicAdd(tally(offsets[u]), 1u);
   });
-  if (missing) atomicAdd(tally(bins.offset_of(0)), -missing);  // cheaper than a branch round each NaN
+  if (missing)
+    atomicAdd(tally(bins.offset_of(0)), -missing);  // cheaper than a branch round each NaN
   if (is_infinite(largest)) atomicMax(status + SAW_INFINITY, 1ull);
   __syncthreads();
 
   each_own_row(walk, INTERVALS * parts, [&](int bin) {
-    if (const u32 count = *tally(bins.offset_of(bin))) atomicAdd(totals + walk.first_column * INTERVALS * parts + bin, u64(count));
+    if (const u32 count = *tally(bins.offset_of(bin)))
+      atomicAdd(totals + walk.first_column * INTERVALS * parts + bin, u64(count));
   });
 }
 
@@ -48,8 +51,9 @@ template <class Word> __device__ inline Word peek(const Word* word) {
 }
 
 template <class T, class Real, bool KEYED, int INTERVALS, int U>
-__global__ void __launch_bounds__(1024) gather_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters, i64 parts,
-                                                    u32* cursors, Bits<Real>* gathered, i64 room) {
+__global__ void __launch_bounds__(1024)
+    gather_bins(const T* x, Layout layout, const double* centers, const Bits<Real>* splitters,
+                i64 parts, u32* cursors, Bits<Real>* gathered, i64 room) {
   using Key = Bits<Real>;
   // A bin's word in shared memory is SKIP, or GATHER + its number, or, if it is watched, the last
   // key reported, so that a tie is reported once a block. No key is as low as NONE_YET.
@@ -62,11 +66,13 @@ __global__ void __launch_bounds__(1024) gather_bins(const T* x, Layout layout, c
   gathered += walk.first_column * room;
   each_own_row(walk, INTERVALS * parts, [&](int bin) {
     const u32 cursor = peek(cursors + bin);
-    *order_at(bins.offset_of(bin)) = cursor == UNWANTED ? SKIP : cursor & WATCHED ? NONE_YET : GATHER + bin;
+    *order_at(bins.offset_of(bin)) = cursor == UNWANTED ? SKIP
+                                     : cursor & WATCHED ? NONE_YET
+                                                        : GATHER + bin;
   });
   __syncthreads();
 
-  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T> (&batch)[1][U], const Run<1>&) {
+  walk.each_batch<Holder<T>, U>(x, [&](const Holder<T>(&batch)[1][U], const Run<1>&) {
     Real values[U];
     int offsets[U];
     Key orders[U];
