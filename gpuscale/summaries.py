@@ -5,7 +5,7 @@ Arrays have one entry per feature. NaN is skipped; an empty column has NaN stati
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -136,13 +136,20 @@ class Levels:
 
     numerators: Floats
     denominator: float
+    method: Literal["linear", "averaged_inverted_cdf"] = "linear"
+    """The definition of a quantile, by NumPy's name for it."""
 
     def ranks(self, count: Counts) -> tuple[Counts, Floats]:
         """For each level and count, the rank at or below it and the way from there to the next."""
-        scaled = np.multiply.outer(self.numerators, np.maximum(count - 1, 0))
+        linear, last = self.method == "linear", np.maximum(count - 1, 0)
+        scaled = np.multiply.outer(self.numerators, last if linear else count)
         remainder = np.fmod(scaled, self.denominator)
         rank = np.rint((scaled - remainder) / self.denominator).astype(np.int64)
-        return rank, remainder / self.denominator
+        if linear:
+            return rank, remainder / self.denominator
+        # A level that falls exactly between two rows takes their mean; any other takes one row.
+        between = (remainder == 0) & (rank > 0) & (rank < count)
+        return np.minimum(rank - between, last), between / 2
 
 
 def interpolate(lower: Floats, upper: Floats, fraction: Floats) -> Floats:

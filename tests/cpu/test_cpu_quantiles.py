@@ -68,6 +68,15 @@ def test_short_and_wide_columns_with_nan(shape):
     check_both_methods(X[..., None], QUARTILES)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 7, 64, 65_536])
+def test_the_averaged_inverted_cdf_is_numpys(rows):
+    X = sample((rows, 4), "f8")
+    levels = Levels(np.arange(9.0), 8, "averaged_inverted_cdf")
+    wanted = np.quantile(X, np.arange(9) / 8, axis=0, method=levels.method)
+    np.testing.assert_array_equal(CPU.quantiles(X[..., None], levels), wanted)
+    np.testing.assert_array_equal(by_sieve(X[..., None], levels), wanted)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(dtype):
     check_both_methods(sample((5000, 3), dtype)[..., None], QUARTILES)
