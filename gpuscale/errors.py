@@ -1,21 +1,36 @@
-"""Errors about the values in a column, worded once for every backend."""
+"""Errors and warnings about the user's data, worded once for every backend."""
+
+import inspect
+import warnings
+from typing import Literal
 
 
 class BadColumnError(ValueError):
     """A column holds values that cannot be scaled.
 
-    Backends know a column by its position. A scaler that knows its name calls `named`.
+    Backends know a column by its position. A scaler that knows its name calls `named`. `line` is
+    what the user would call it: a column of transposed data is their row.
     """
 
-    def __init__(self, column: int | str, problem: str, fix: str) -> None:
-        super().__init__(column, problem, fix)
-        self.column, self.problem, self.fix = column, problem, fix
+    def __init__(
+        self, column: int | str, problem: str, fix: str, line: Literal["column", "row"] = "column"
+    ) -> None:
+        super().__init__(column, problem, fix, line)
+        self.column, self.problem, self.fix, self.line = column, problem, fix, line
 
     def __str__(self) -> str:
-        return f"Input X contains {self.problem} in column {self.column!r}. {self.fix}"
+        return f"Input X contains {self.problem} in {self.line} {self.column!r}. {self.fix}"
 
     def named(self, name: int | str) -> "BadColumnError":
-        return BadColumnError(name, self.problem, self.fix)
+        return BadColumnError(name, self.problem, self.fix, self.line)
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` that points at the nearest line outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuscale."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def infinity_in(column: int) -> BadColumnError:

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import re
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuscale.backends.base import Backend
 from gpuscale.costs import Cost
@@ -58,6 +58,16 @@ def backend_for(gpu: int | None) -> Backend:
     from gpuscale.backends.cuda.backend import CudaBackend
 
     return CudaBackend()
+
+
+def require_cupy() -> Any:
+    try:
+        import cupy
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            f"CUDA data needs CuPy, which cannot be imported ({error}). Run {INSTALL_HINT}."
+        ) from error
+    return cupy
 
 
 def _find_problem(gpu: int | None) -> str | None:

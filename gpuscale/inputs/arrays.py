@@ -1,13 +1,12 @@
 """Readers for NumPy and CuPy arrays, masked arrays, and whatever NumPy can convert."""
 
-import sys
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpuscale.floats import FLOAT64
-from gpuscale.inputs.base import Data, InputOptions
+from gpuscale.inputs.base import Data, InputOptions, is_instance
 from gpuscale.inputs.dense import Dense, float_dtype
 from gpuscale.inputs.integers import is_wide
 from gpuscale.typing import Array
@@ -60,7 +59,7 @@ def read_array(X: Any, options: InputOptions) -> Data | None:
             if isinstance(X, np.matrix):
                 raise TypeError("np.matrix is not supported. Convert it with np.asarray.")
         return read_array_like(X, options)
-    if isinstance(X, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if is_instance(X, "cupy", "ndarray"):
         return Dense(X, options, numeric(X))
     return None
 

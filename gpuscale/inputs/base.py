@@ -1,6 +1,6 @@
 """What a scaler needs from its input, whatever kind of object that is."""
 
-import warnings
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.costs import Cost
-from gpuscale.errors import BadColumnError
+from gpuscale.errors import BadColumnError, warn
 from gpuscale.inputs.integers import Suspects
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
@@ -76,15 +76,33 @@ class Data(ABC):
 
     @abstractmethod
     def source(self, cost: Cost, sample_weight: Any = None) -> Source:
-        """The rows to fit, on the device that `options` and `cost` call for."""
+        """The rows to fit, on the device that `options` and `cost` call for.
+
+        `sample_weight` is a number, or a NumPy or CuPy array.
+        """
 
     @abstractmethod
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        """The mapped data as the user's kind of object.
+        """The work of `transform`. Its errors know a column by position, and it never warns."""
 
-        With `check`, bad input raises `BadColumnError`. Without `copy` the input may be
-        overwritten, but never when the call fails. This is the last use of the object.
+    def transform(self, map: Map, copy: bool = True, check: bool = True) -> Any:
+        """The mapped data as the user's kind of object. This is the last use of the `Data`.
+
+        With `check`, bad input raises an error that names its column, and a lost value warns.
+        Without `copy` the input may be overwritten, but never when the call fails.
         """
+        try:
+            with self.scope():
+                result, flags = self.apply(map, copy, check)
+        except BadColumnError as error:
+            raise with_name(error, self) from None
+        warn_of_no_preimage(flags)
+        return result
+
+
+def is_instance(X: Any, module: str, name: str) -> bool:
+    """`isinstance` with a class of an optional library, which is never imported to tell."""
+    return isinstance(X, getattr(sys.modules.get(module), name, ()))
 
 
 def require_samples(shape: tuple[int, ...], n_features: int, estimator: str) -> None:
@@ -114,9 +132,7 @@ def with_name(error: BadColumnError, data: Data) -> BadColumnError:
 
 def warn_of_no_preimage(flags: Flags) -> None:
     if flags and Flags.NO_PREIMAGE in flags:
-        warnings.warn(
+        warn(
             "Some values in columns of the inverse-transformed data are NaN: they lie outside "
-            "the range that the transformation can produce.",
-            UserWarning,
-            stacklevel=4,
+            "the range that the transformation can produce."
         )

@@ -1,4 +1,4 @@
-"""Finds the reader for a user's object."""
+"""Finds the reader for a user's object that is in memory."""
 
 import sys
 from collections.abc import Callable
@@ -15,21 +15,9 @@ from gpuscale.inputs.sparse import read_sparse
 from gpuscale.inputs.tensors import read_tensor
 from gpuscale.typing import Array
 
-
-def read_dask(X: Any, options: InputOptions) -> Data | None:
-    is_array = isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ()))
-    frames = sys.modules.get("dask.dataframe")
-    if not (is_array or (frames and isinstance(X, frames.DataFrame | frames.Series))):
-        return None
-    from gpuscale.inputs.dask import DaskArray, DaskFrame
-
-    return DaskArray(X, options) if is_array else DaskFrame(X, options)
-
-
 READERS: list[Callable[[Any, InputOptions], Data | None]] = [
     read_array,
     read_sparse,
-    read_dask,
     read_tensor,
     read_frame,
 ]
@@ -39,6 +27,11 @@ READERS: list[Callable[[Any, InputOptions], Data | None]] = [
 def read(X: Any, options: InputOptions) -> Data:
     if isinstance(X, Data):
         return X
+    if hasattr(type(X), "__dask_graph__") and X.__dask_graph__() is not None:
+        raise TypeError(
+            f"A batch, weights or a parameter must be in memory, and this {type(X).__name__} is "
+            "lazy. Give a Dask collection to fit as X, or compute it."
+        )
     for reader in READERS:
         data = reader(X, options)
         if data is not None:

@@ -1,30 +1,19 @@
 """Other libraries' arrays, seen through DLPack or `__cuda_array_interface__` without a copy."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.dispatch import INSTALL_HINT
+from gpuscale.backends.dispatch import require_cupy
 from gpuscale.inputs.arrays import numeric
-from gpuscale.inputs.base import Data, InputOptions
+from gpuscale.inputs.base import Data, InputOptions, is_instance
 from gpuscale.inputs.dense import Dense
 from gpuscale.maps import Map
 from gpuscale.typing import Array
 
 DLPACK_CUDA = (2, 13)
 """DLPack's codes for device memory and managed memory."""
-
-
-def require_cupy() -> Any:
-    try:
-        import cupy
-    except (ImportError, OSError) as error:
-        raise ImportError(
-            f"CUDA data needs CuPy, which cannot be imported ({error}). Run {INSTALL_HINT}."
-        ) from error
-    return cupy
 
 
 class Foreign(Dense):
@@ -84,16 +73,12 @@ def _view(X: Any) -> Array | None:
     return require_cupy().asarray(X) if hasattr(X, "__cuda_array_interface__") else None
 
 
-def _is_instance(X: Any, library: str, name: str) -> bool:
-    return isinstance(X, getattr(sys.modules.get(library), name, ()))
-
-
 def read_tensor(X: Any, options: InputOptions) -> Data | None:
-    if _is_instance(X, "torch", "Tensor"):
+    if is_instance(X, "torch", "Tensor"):
         from gpuscale.inputs.torch_tensors import TorchTensor
 
         return TorchTensor(X, options)
-    if _is_instance(X, "jax", "Array"):
+    if is_instance(X, "jax", "Array"):
         return JaxArray(X, options)
     view = _view(X)
     return None if view is None else Foreign(X, options, numeric(view))

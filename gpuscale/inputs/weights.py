@@ -1,22 +1,16 @@
 """Sample weights."""
 
-from typing import Any
-
 import numpy as np
 
 from gpuscale.backends.arrays import beside
 from gpuscale.typing import Array
 
 
-def read_weights(sample_weight: Any, n_samples: int) -> Array:
+def read_weights(weights: Array | float, n_samples: int) -> Array:
     """Checked float64 weights of shape (n_samples,), left on the host or GPU that holds them."""
-    # The readers are built on this module, and weights come in all the kinds that X does.
-    from gpuscale.inputs.readers import as_array
-
-    if np.isscalar(sample_weight):
-        sample_weight = np.full(n_samples, sample_weight)
-    weights = as_array(sample_weight)
-    shape = weights.shape
+    if np.isscalar(weights):
+        weights = np.full(n_samples, weights)
+    shape = np.shape(weights)
     if len(shape) != 1:
         raise ValueError(f"Sample weights must be 1D array or scalar, got {len(shape)}D array.")
     if shape != (n_samples,):

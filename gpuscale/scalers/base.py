@@ -2,12 +2,13 @@
 
 import dataclasses
 import inspect
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from sklearn import get_config
@@ -23,13 +24,13 @@ from gpuscale.inputs.base import (
     InputOptions,
     SparseRule,
     reshape_error,
-    warn_of_no_preimage,
     with_name,
 )
 from gpuscale.inputs.batches import Batches
 from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
-from gpuscale.inputs.plain import apply_plain
-from gpuscale.inputs.readers import host_array, read
+from gpuscale.inputs.matrix import apply_to_matrix
+from gpuscale.inputs.opening import open_input
+from gpuscale.inputs.readers import as_array, host_array
 from gpuscale.maps import Map
 from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.features import (
@@ -39,12 +40,16 @@ from gpuscale.scalers.features import (
     require_frame,
     wants_frame,
 )
+from gpuscale.scalers.plans import KeepsPlans, Plan
+from gpuscale.scalers.shared_docs import with_shared_entries
 from gpuscale.sources.base import Source
 from gpuscale.sources.ranks import Ranks, TorchRanks
 from gpuscale.typing import Floats
 
 if TYPE_CHECKING:
     from gpuscale.nn import ScalerLayer
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 DENSE_ONLY = SparseRule(
     refusal=(
@@ -72,27 +77,23 @@ def _defaults(cls: type) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
 
 
-def _content(value: Any) -> bytes | None:
-    if value is None:
-        return None
-    return (value if type(value) is np.ndarray else host_array(value)).tobytes()
+_TAKE_DATA: set[Callable[..., Any]] = set()
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Plan:
-    """What repeated transforms reuse, until an attribute is assigned or a vector is edited."""
-
-    map: Map
-    options: InputOptions
-    n_features: int | None
-    is_plain: bool
-    """Whether a 2-D array needs no check but for its width."""
-    contents: list[bytes | None]
+def takes_data(method: F) -> F:
+    """Marks a `fit` or `transform` that can be handed X already opened, as `Data`."""
+    _TAKE_DATA.add(method)
+    return method
 
 
 # `in_container` does the work of scikit-learn's wrapper, which cannot match columns by name.
 class Transformer(  # type: ignore[call-arg]
-    OneToOneFeatureMixin, TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None
+    KeepsPlans,
+    OneToOneFeatureMixin,
+    TransformerMixin,
+    BaseEstimator,
+    ABC,
+    auto_wrap_output_keys=None,
 ):
     """Fits statistics from a `Source` and applies them as a `Map`.
 
@@ -107,8 +108,6 @@ class Transformer(  # type: ignore[call-arg]
         "columns": ["array-like", None],
     }
     _fit_cost: ClassVar[Cost] = Cost.LIGHT
-    _map_attributes: ClassVar[tuple[str, ...]] = ()
-    """The per-feature vectors that `_build_map` reads. Edits in place are noticed in these."""
     _takes_vectors: ClassVar[bool] = True
     # Most of scikit-learn's scalers lack `copy` here, so routing it past them must not raise.
     __metadata_request__transform: ClassVar[dict[str, Any]] = {"copy": False}
@@ -122,6 +121,10 @@ class Transformer(  # type: ignore[call-arg]
     _suspects: Suspects = {}  # noqa: RUF012
     """Lets `partial_fit` judge huge integers by all the rows so far."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__doc__ = cls.__doc__ and with_shared_entries(cls.__doc__)
+
     @abstractmethod
     def _fit_source(self, source: Source) -> dict[str, Any]:
         """The fitted attributes. They are assigned only if the whole fit succeeds."""
@@ -133,9 +136,18 @@ class Transformer(  # type: ignore[call-arg]
     def _sparse_rule(self) -> SparseRule:
         return DENSE_ONLY
 
+    def _training_bound(self) -> float:
+        """A bound on the magnitude of the output for the rows just fitted, without weights.
+
+        Where the output's dtype holds it, `fit_transform` need not look for overflow, which on a
+        GPU is a wait.
+        """
+        return math.inf
+
     def _check_fit_input(self, data: Data) -> None:
         """A place to warn of parameters that do not suit this kind of input."""
 
+    @takes_data
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn each feature's statistics. A fit that fails leaves the earlier one intact.
 
@@ -192,6 +204,7 @@ class Transformer(  # type: ignore[call-arg]
             self._fit(data, None, learn)
         return self
 
+    @takes_data
     def transform(self, X: Any, copy: bool | None = None) -> Any:
         """Scale `X`.
 
@@ -210,9 +223,9 @@ class Transformer(  # type: ignore[call-arg]
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
         """Fit to `X`, then scale it. `fit_params` go to `fit`."""
-        if type(self).__module__.startswith("gpuscale."):
+        if type(self).fit in _TAKE_DATA and type(self).transform in _TAKE_DATA:
             return self._fit_transform(self._open_for_fit(X), y, **fit_params)
-        # A user's subclass may have its own `fit` or `transform`, which expect the real X.
+        # A user's subclass has its own `fit` or `transform`, which expect the real X.
         return self.fit(X, y, **fit_params).transform(X)
 
     def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
@@ -287,7 +300,7 @@ class Transformer(  # type: ignore[call-arg]
         if isinstance(X, Data):
             return X
         self._validate_params()
-        return read(X, self._options())
+        return open_input(X, self._options())
 
     def _fit(
         self,
@@ -303,6 +316,8 @@ class Transformer(  # type: ignore[call-arg]
             raise reshape_error("1D")
         if resume:
             check_features(self, data, self._width())
+        if not (sample_weight is None or np.isscalar(sample_weight)):
+            sample_weight = as_array(sample_weight)
         try:
             suspects = data.suspect_integers()
             if resume:
@@ -325,55 +340,43 @@ class Transformer(  # type: ignore[call-arg]
                 self.__dict__.pop(name, None)
                 if value is not None:
                     fitted[name] = value
-        self.__dict__.update(fitted, _plans={})
+        self._adopt(fitted)
         return self
 
     def _apply(self, X: Any, inverse: bool, copy: bool | None, check: bool | None = None) -> Any:
-        plan = self._plan(inverse)
-        config = get_config()
+        plan, config = self._plan(inverse), get_config()
         if check is None:
             check = not config["assume_finite"]
         if copy is None:
             copy = self.copy
         framed = not inverse and wants_frame(self, config)
-        if copy and plan.is_plain and not framed:
-            out = apply_plain(plan.map, X, plan.n_features, self.device, check)
+        if copy and plan.takes_bare_matrices and not framed:
+            out = apply_to_matrix(plan.map, X, plan.n_features, self.device, check)
             if out is not None:
                 return out
-        data = read(X, plan.options)
+        data = open_input(X, plan.options)
         if data.is_vector and not self._takes_vectors:
             raise reshape_error("1D")
-        check_features(self, data, plan.n_features, warn=not inverse)
-        try:
-            with data.scope():
-                result, flags = data.apply(plan.map, copy, check)
-        except BadColumnError as error:
-            raise with_name(error, data) from None
-        warn_of_no_preimage(flags)
+        check_features(self, data, plan.n_features, warns=not inverse)
+        result = data.transform(plan.map, copy, check)
         return in_container(self, result, data) if framed else result
 
     def _map(self, inverse: bool = False) -> Map:
         """The current map. It is the same object until the scaler changes."""
         return self._plan(inverse).map
 
-    def _plan(self, inverse: bool) -> _Plan:
-        state = self.__dict__
-        if "_plans" not in state:
-            check_is_fitted(self)
-            self._validate_params()
-            state["_plans"] = {}
-        plan: _Plan | None = state["_plans"].get(inverse)
-        contents = [_content(state.get(name)) for name in self._map_attributes]
-        if plan is None or plan.contents != contents:
-            map = self._build_map()
-            plan = state["_plans"][inverse] = _Plan(
-                dataclasses.replace(map, inverse=True) if inverse else map,
-                self._options(),
-                self._width(),
-                self.channel_axis is None and "feature_names_in_" not in state,
-                contents,
-            )
-        return plan
+    def _make_plan(self, inverse: bool) -> Plan:
+        map = self._build_map()
+        return Plan(
+            dataclasses.replace(map, inverse=True) if inverse else map,
+            self._options(),
+            self._width(),
+            self.channel_axis is None and "feature_names_in_" not in self.__dict__,
+        )
+
+    def _check_state(self) -> None:
+        check_is_fitted(self)
+        self._validate_params()
 
     def _width(self) -> int | None:
         """The feature count; from the attributes, if they were assigned without a fit."""
@@ -394,18 +397,6 @@ class Transformer(  # type: ignore[call-arg]
 
     def _vector_if(self, wanted: bool, name: str, otherwise: float) -> Floats:
         return self._vector(name) if wanted else np.full(self._width() or 1, otherwise)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        self.__dict__.pop("_plans", None)
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        if name.endswith("_"):
-            self.__dict__.pop("_plans", None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_plans"}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

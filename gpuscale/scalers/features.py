@@ -1,12 +1,12 @@
 """Feature counts, names and output containers, by scikit-learn's rules and in its words."""
 
-import warnings
 from collections.abc import Set
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
+from gpuscale.errors import warn
 from gpuscale.inputs.base import Data, reshape_error
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.readers import host_array
@@ -37,8 +37,8 @@ def require_frame(data: Data) -> None:
         raise ValueError("The 'columns' parameter needs X to be a frame.")
 
 
-def check_features(scaler: Any, data: Data, n_features: int | None, warn: bool = True) -> None:
-    """Hold data to the fitted names and count. `warn` is for names on one side only."""
+def check_features(scaler: Any, data: Data, n_features: int | None, warns: bool = True) -> None:
+    """Hold data to the fitted names and count. `warns` is for names on one side only."""
     fitted, given = getattr(scaler, "feature_names_in_", None), data.names
     name = type(scaler).__name__
     if n_features is None and data.options.columns is not None:
@@ -56,12 +56,10 @@ def check_features(scaler: Any, data: Data, n_features: int | None, warn: bool =
                     or "Feature names must be in the same order as they were in fit.\n"
                 )
             )
-    elif warn and given is not None:
-        message = f"X has feature names, but {name} was fitted without feature names"
-        warnings.warn(message, stacklevel=4)
-    elif warn and fitted is not None:
-        message = f"X does not have valid feature names, but {name} was fitted with feature names"
-        warnings.warn(message, stacklevel=4)
+    elif warns and given is not None:
+        warn(f"X has feature names, but {name} was fitted without feature names")
+    elif warns and fitted is not None:
+        warn(f"X does not have valid feature names, but {name} was fitted with feature names")
     if n_features is not None and data.n_features != n_features:
         if data.is_vector:
             raise reshape_error("1D")

@@ -10,10 +10,12 @@ from gpuscale.floats import FLOAT32, FLOAT64
 from gpuscale.maps import Map
 from gpuscale.typing import Array
 
-PLAIN_DTYPES = frozenset([np.dtype(np.float16), FLOAT32, FLOAT64])
+_FLOATS = frozenset([np.dtype(np.float16), FLOAT32, FLOAT64])
 
 
-def apply_plain(map: Map, X: Any, n_features: int | None, device: str, check: bool) -> Array | None:
+def apply_to_matrix(
+    map: Map, X: Any, n_features: int | None, device: str, check: bool
+) -> Array | None:
     """Map a row-major float matrix of NumPy's or CuPy's, where it lives, into a new one.
 
     None means that the general way is needed: X is something else, or there is a fault to word.
@@ -33,7 +35,7 @@ def apply_plain(map: Map, X: Any, n_features: int | None, device: str, check: bo
         nbytes
         and len(shape) == 2
         and n_features in (shape[1], None)
-        and dtype in PLAIN_DTYPES
+        and dtype in _FLOATS
         and X.flags.c_contiguous
         and choose(device, home, nbytes, map.cost) == home
     ):

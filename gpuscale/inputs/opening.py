@@ -1,0 +1,13 @@
+"""Opens whatever a scaler is given: in memory, or lazy."""
+
+from typing import Any
+
+from gpuscale.inputs.base import Data, InputOptions
+from gpuscale.inputs.lazy import read_lazy
+from gpuscale.inputs.readers import read
+
+
+def open_input(X: Any, options: InputOptions) -> Data:
+    if isinstance(X, Data):
+        return X
+    return read_lazy(X, options) or read(X, options)
