@@ -39,14 +39,24 @@ struct Levels {
   const double* numerators;
   double denominator;
   i64 count;
+  i64 linear;  // NumPy's "linear" definition, or else its "averaged_inverted_cdf"
 
-  __device__ double remainder(i64 level, i64 rows) const {
-    return fmod(numerators[level] * (rows - 1), denominator);
+  // The rank at or below a level, and the way from there to the next.
+  struct Place {
+    i64 rank;
+    double fraction;
+  };
+  __device__ Place place(i64 level, i64 rows) const {
+    const double scaled = numerators[level] * (linear ? rows - 1 : rows);
+    const double remainder = fmod(scaled, denominator);
+    const i64 rank = rint((scaled - remainder) / denominator);
+    if (linear) return {rank, remainder / denominator};
+    if (remainder == 0 && rank > 0 && rank < rows) return {rank - 1, 0.5};
+    return {rank < rows ? rank : rows - 1, 0.0};
   }
   __device__ i64 rank(i64 target, i64 rows) const {
-    const double beyond = remainder(target / 2, rows);
-    const i64 lower = rint((numerators[target / 2] * (rows - 1) - beyond) / denominator);
-    return lower + (target % 2 && beyond != 0 && lower + 1 < rows);
+    const Place lower = place(target / 2, rows);
+    return lower.rank + (target % 2 && lower.fraction != 0 && lower.rank + 1 < rows);
   }
 };
 

@@ -83,8 +83,7 @@ __global__ void blend_ranks(const Bits<Real>* answers, const i64* counts, i64 fe
     const Bits<Real>* pair = answers + 2 * (column * levels.count + level);
     const double lower = convert<double>(value_of<Real>(pair[0])),
                  upper = convert<double>(value_of<Real>(pair[1]));
-    const double fraction = levels.remainder(level, counts[column]) / levels.denominator,
-                 gap = upper - lower;
+    const double fraction = levels.place(level, counts[column]).fraction, gap = upper - lower;
     if (fraction == 0) value = lower;
     else if (is_infinite(gap)) value = lower * (1 - fraction) + upper * fraction;
     else value = fraction < 0.5 ? lower + gap * fraction : upper - gap * (1 - fraction);

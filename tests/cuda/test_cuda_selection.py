@@ -48,6 +48,12 @@ def test_values_that_defeat_evenly_spaced_bins(thread_order, levels, dtype):
     Pair(awkward_for_bins(5003, dtype)).quantiles(levels)
 
 
+@pytest.mark.parametrize("rows", [1, 200, 3000, 3001])
+def test_the_averaged_inverted_cdf(rows):
+    levels = Levels(np.arange(21.0), 20, "averaged_inverted_cdf")
+    Pair(table(rows, len(COLUMNS))).quantiles(levels)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_deviations_of_values_at_the_ends_of_the_range(dtype):
     Pair(awkward_for_bins(5003, dtype)).deviations()

@@ -82,7 +82,8 @@ class Selection:
         self.key = np.dtype(f"u{self.real.itemsize}")
         self.numerators = cupy.asarray(levels.numerators, FLOAT64)
         count = len(levels.numerators)
-        self.levels = struct(self.numerators.data.ptr, float(levels.denominator), count)
+        linear = int(levels.method == "linear")
+        self.levels = struct(self.numerators.data.ptr, float(levels.denominator), count, linear)
         self.targets = 2 * count
 
         geometry = Geometry.of_block(block)
