@@ -12,6 +12,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError, warn
+from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.integers import Suspects
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
@@ -40,6 +41,8 @@ class InputOptions:
     channel_axis: int | None = None
     columns: tuple[Any, ...] | None = None
     sparse: SparseRule = SparseRule()
+    order: ColumnOrder | None = None
+    """After a fit with `columns`: how arrays are read, and how frames come back."""
 
 
 class Data(ABC):
@@ -52,6 +55,8 @@ class Data(ABC):
     """With `columns=`: all the frame's columns, the ones passed through included."""
     is_vector = False
     """Whether the input is 1-D, and so a single feature."""
+    is_series = False
+    """Whether it is 1-D and plainly a column, where a bare 1-D array could as well be a row."""
     is_sparse = False
 
     def __init__(self, original: Any, options: InputOptions) -> None:

@@ -64,6 +64,8 @@ class _Columns(Dense):
 class Series(_Columns):
     """One feature, whose name only messages use."""
 
+    is_series = True
+
     def __init__(self, original: Any, options: InputOptions, series: nw.Series[Any]) -> None:
         values, dtype = column_values(series)
         self.frame, self.dtypes = series.alias("values").to_frame(), [dtype]

@@ -27,6 +27,7 @@ from gpuscale.inputs.base import (
     with_name,
 )
 from gpuscale.inputs.batches import Batches
+from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
 from gpuscale.inputs.matrix import apply_to_matrix
 from gpuscale.inputs.opening import open_input
@@ -283,6 +284,11 @@ class Transformer(  # type: ignore[call-arg]
     def _options(self) -> InputOptions:
         name, columns = type(self).__name__, column_names(self.columns)
         return InputOptions(name, self.device, self.channel_axis, columns, self._sparse_rule())
+
+    def _column_order(self) -> ColumnOrder | None:
+        """How the features lie in the fitted frame, after a fit with `columns`."""
+        frame, scaled = getattr(self, "_frame_columns", None), self._options().columns
+        return None if frame is None or scaled is None else ColumnOrder(tuple(frame), scaled)
 
     def _validate_params(self) -> None:
         """Subclasses extend this with the rules that `_parameter_constraints` cannot state."""

@@ -1,0 +1,60 @@
+"""Which column is which, once a scaler has been fitted on some columns of a frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ColumnOrder:
+    """The fitted frame's columns, and those of them that are scaled. It pickles.
+
+    >>> order = ColumnOrder(frame=("id", "age", "pay"), scaled=("pay", "age"))
+    >>> order.positions(3, "StandardScaler")
+    (2, 1)
+    """
+
+    frame: tuple[Any, ...]
+    scaled: tuple[Any, ...]
+    """In the order of the `columns` parameter, which the fitted attributes follow."""
+
+    @cached_property
+    def _place_of(self) -> dict[Any, int]:
+        return {name: place for place, name in enumerate(self.frame)}
+
+    @cached_property
+    def places(self) -> tuple[int, ...]:
+        """Where each feature lies in the fitted frame."""
+        return tuple(self._place_of[name] for name in self.scaled)
+
+    def positions(self, width: int, estimator: str) -> tuple[int, ...] | None:
+        """Where each feature lies in an array of this width, whose other columns pass through.
+
+        None means that the array holds just the features, in their own order. Raises `ValueError`
+        for a width that fits neither, and where the array has two readings.
+        """
+        features, places = len(self.scaled), self.places
+        if width == features:
+            if list(places) == sorted(places):
+                return None
+            in_frame_order = [self.frame[place] for place in sorted(places)]
+            raise ValueError(
+                f"X has no column names, and {estimator} cannot tell whether its columns are in "
+                f"the order of the 'columns' parameter, {list(self.scaled)!r:.200}, or of the "
+                f"fitted frame, {in_frame_order!r:.200}. Pass a frame, whose columns are matched "
+                "by name, or list 'columns' in the frame's order and fit again."
+            )
+        if width == len(self.frame):
+            return places
+        whole = f", or all {len(self.frame)} columns of the fitted frame"
+        raise ValueError(
+            f"X has {width} features, but {estimator} is expecting {features} features as "
+            f"input{whole if len(self.frame) > features else ''}."
+        )
+
+    def arranged(self, names: Sequence[Any]) -> list[Any]:
+        """A frame's names in the fitted order. Those that the fit did not see keep their places."""
+        place_of = self._place_of
+        known = iter(sorted((name for name in names if name in place_of), key=place_of.__getitem__))
+        return [next(known) if name in place_of else name for name in names]
