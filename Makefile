@@ -9,6 +9,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 TEST_CUDA = $(or $(CUDA),cuda13)
 PINS_cuda12 := torch==2.9.1
 PINS_cuda13 := torch==2.13.0 "cuda-toolkit==13.0.*"
+KERNELS := $(shell find kernels -name '*.cu' -o -name '*.cuh')
 
 .PHONY: help demo test gpu-check lint format bench clean
 
@@ -27,12 +28,14 @@ gpu-check: $(VENV)/.dev ## Run the tests and compute-sanitizer, and record the r
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(VENV)/.dev ## Fix what ruff can
+format: $(VENV)/.dev ## Fix what ruff and clang-format can
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(KERNELS)
 
 bench: $(VENV)/.dev ## Time gpuscale and its peers (ARGS go to the benchmark)
 	$(BIN)/python -m bench $(ARGS)

@@ -29,6 +29,23 @@ def emulator():
     return fake_device
 
 
+@pytest.fixture
+def watcher(emulator):
+    """CuPy's pool is on, and the test fails on a missing event or wait, or a broken capture."""
+    from tests.emulator.watcher import watching
+
+    with watching() as watcher:
+        yield watcher
+
+
+@pytest.fixture
+def two_devices(emulator, monkeypatch):
+    """The emulator shows a second GPU."""
+    monkeypatch.setattr("tests.emulator.card.visible_devices", 2)
+    monkeypatch.setattr("tests.emulator.card.peers", set())
+    monkeypatch.setattr("gpuscale.backends.dispatch._problems", {})
+
+
 def pytest_report_header():
     return f"CUDA: {'a real GPU' if gpu.REAL else 'the emulator' if gpu.EMULATED else 'no CuPy'}"
 

@@ -1,6 +1,8 @@
-"""The runtime's view of one device, its streams and its events. All work ends as it is queued."""
+"""The runtime's view of the devices, streams and events. All work ends as it is queued."""
 
 import itertools
+import threading
+from typing import NamedTuple
 
 from cupy_backends.cuda.api import runtime
 
@@ -27,6 +29,29 @@ _BY_CODE[75], _BY_CODE[76] = limits.COMPUTE_CAPABILITY  # CuPy exports no name f
 
 _handles = itertools.count(1000)  # CuPy gives the lowest ones a meaning
 waits = []
+visible_devices = 1
+peers = set()
+"""Pairs of a device and another whose memory its kernels may use."""
+
+DEFAULT_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = range(3)
+_NON_BLOCKING = 1  # cudaStreamNonBlocking
+
+
+class Stream(NamedTuple):
+    device: int
+    handle: int
+    blocking: bool
+
+    def __str__(self):
+        return f"stream {self.handle} of device {self.device}"
+
+
+class _Current(threading.local):
+    device = 0
+
+
+current = _Current()
+_streams = {}
 
 
 def new_handle(*_):
@@ -34,8 +59,41 @@ def new_handle(*_):
 
 
 def _require_device(device):
-    if device != 0:
+    if not 0 <= device < visible_devices:
         raise runtime.CUDARuntimeError(101)  # cudaErrorInvalidDevice
+
+
+def _set_device(device):
+    _require_device(device)
+    current.device = device
+
+
+def _create_stream(flags=0, _priority=0):
+    handle = new_handle()
+    _streams[handle] = Stream(current.device, handle, not flags & _NON_BLOCKING)
+    return handle
+
+
+def stream_of(handle):
+    """A handle that CuPy did not create is another framework's: non-blocking, as torch's are."""
+    if handle in (DEFAULT_STREAM, _LEGACY_STREAM):
+        return Stream(current.device, DEFAULT_STREAM, True)
+    if handle == _PER_THREAD_STREAM:
+        return Stream(current.device, threading.get_ident(), True)
+    return _streams.setdefault(handle, Stream(current.device, handle, False))
+
+
+def reaches(device, owner):
+    """Whether a device's kernels may use the memory of `owner`, which is None for the host."""
+    return owner in (None, device) or (device, owner) in peers
+
+
+def _enable_peer_access(peer):
+    peers.add((current.device, peer))
+
+
+def _needs_watcher(*_):
+    raise NotImplementedError("The emulator captures graphs only within watcher.watching().")
 
 
 def _attribute(code, device):
@@ -66,16 +124,20 @@ def _version():
 RUNTIME_FUNCTIONS = {
     "driverGetVersion": _version,
     "runtimeGetVersion": _version,
-    "getDeviceCount": lambda: 1,
-    "getDevice": _zero,
-    "setDevice": _require_device,
+    "getDeviceCount": lambda: limits.DEVICES,
+    "getDevice": lambda: current.device,
+    "setDevice": _set_device,
+    "deviceCanAccessPeer": lambda device, peer: int(device != peer),
+    "deviceEnablePeerAccess": _enable_peer_access,
+    "_deviceEnsurePeerAccess": _enable_peer_access,
     "deviceGetAttribute": _attribute,
     "getDeviceProperties": _properties,
     "_ensure_context": _zero,
     "deviceSynchronize": lambda: waits.append("device"),
-    "streamCreate": new_handle,
-    "streamCreateWithFlags": new_handle,
-    "streamCreateWithPriority": new_handle,
+    "streamCreate": _create_stream,
+    "streamCreateWithFlags": _create_stream,
+    "streamCreateWithPriority": _create_stream,
+    "streamGetFlags": lambda handle: int(not stream_of(handle).blocking),
     "streamDestroy": _zero,
     "streamQuery": _zero,
     "streamIsCapturing": _zero,
@@ -87,4 +149,11 @@ RUNTIME_FUNCTIONS = {
     "eventRecord": _zero,
     "eventQuery": _zero,
     "eventSynchronize": lambda _: waits.append("event"),
+    "streamBeginCapture": _needs_watcher,
+    "streamEndCapture": _needs_watcher,
+    "graphLaunch": _needs_watcher,
+    "graphInstantiate": lambda graph: graph,
+    "graphUpload": _zero,
+    "graphDestroy": _zero,
+    "graphExecDestroy": _zero,
 }

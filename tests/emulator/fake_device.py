@@ -17,11 +17,14 @@ if "cupy" in sys.modules:
 from cupy_backends.cuda.api import driver as driver_api
 from cupy_backends.cuda.api import runtime as runtime_api
 
-from tests.emulator import card, driver, entry_points, memory, thrust
+from tests.emulator import card, driver, entry_points, interception, memory, thrust
 
 os.environ["CUPY_ACCELERATORS"] = ""  # CUB, too, ships as compiled device code
-entry_points.replace(runtime_api, card.RUNTIME_FUNCTIONS | memory.RUNTIME_FUNCTIONS)
-entry_points.replace(driver_api, driver.DRIVER_FUNCTIONS)
+_RUNTIME_FUNCTIONS = card.RUNTIME_FUNCTIONS | memory.RUNTIME_FUNCTIONS
+entry_points.replace(runtime_api, interception.watched(_RUNTIME_FUNCTIONS))
+entry_points.replace(driver_api, interception.watched(driver.DRIVER_FUNCTIONS))
+# CuPy's compiled code sizes its tables once, so it is told of every device. Python is not.
+runtime_api.getDeviceCount = lambda: card.visible_devices
 
 import cupy  # noqa: E402
 from cupy.cuda import thrust as thrust_api  # noqa: E402

@@ -1,6 +1,8 @@
 """The emulated card."""
 
 NAME = "emulator"
+DEVICES = 2
+"""All alike. Only the first is visible, unless a test asks for more."""
 COMPUTE_CAPABILITY = (9, 0)
 MULTIPROCESSORS = 4
 WARP_SIZE = 32

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cupy_backends.cuda.api import runtime
 
-from tests.emulator import limits
+from tests.emulator import card, limits
 
 _libc = ctypes.CDLL(None)
 _libc.memalign.restype = ctypes.c_void_p
@@ -13,6 +13,8 @@ _libc.memalign.argtypes = (ctypes.c_size_t, ctypes.c_size_t)
 _libc.free.argtypes = (ctypes.c_void_p,)
 
 _UNREGISTERED, _PINNED, _DEVICE = range(3)  # cudaMemoryType
+POISON = 0xFF
+"""Fills new memory, so that it reads as NaN, or -1."""
 
 
 class Copy(NamedTuple):
@@ -22,44 +24,72 @@ class Copy(NamedTuple):
 
 
 class Heap:
-    def __init__(self):
+    def __init__(self, device):
+        self.device = device
+        """None for pinned host memory."""
         self.sizes = {}
-        self._free = _libc.free  # module globals may be gone when CuPy frees its last arrays
+        # Module globals may be gone when CuPy frees its last arrays.
+        self._free, self._on_free = _libc.free, on_free
 
     def allocate(self, size, *_):
         address = _libc.memalign(256, size)
-        ctypes.memset(address, 0xFF, size)  # uninitialised memory reads as NaN, or -1
+        ctypes.memset(address, POISON, size)
         self.sizes[address] = size
         return address
 
     def free(self, address, *_):
         if self.sizes.pop(address, None) is not None:
+            for callback in self._on_free:
+                callback(address)
             self._free(address)
 
-    def __contains__(self, address):
-        return any(start <= address < start + size for start, size in self.sizes.copy().items())
+    def start_of(self, address):
+        """Of the allocation that holds an address, or None."""
+        allocations = self.sizes.copy().items()
+        return next((start for start, size in allocations if 0 <= address - start < size), None)
 
 
-device, pinned = Heap(), Heap()
+on_free = []
+"""Functions to call with the address of each allocation that is freed."""
+devices = [Heap(device) for device in range(limits.DEVICES)]
+pinned = Heap(None)
+heaps = [*devices, pinned]
 copies = []
 
 
+def device_of(address):
+    return next((heap.device for heap in devices if heap.start_of(address) is not None), None)
+
+
 def _memory_info():
-    return limits.MEMORY_BYTES - sum(device.sizes.copy().values()), limits.MEMORY_BYTES
+    used = sum(devices[card.current.device].sizes.copy().values())
+    return limits.MEMORY_BYTES - used, limits.MEMORY_BYTES
 
 
 def _malloc(size, *_):
     if size > _memory_info()[0]:
         raise runtime.CUDARuntimeError(2)  # cudaErrorMemoryAllocation
-    return device.allocate(size)
+    return devices[card.current.device].allocate(size)
+
+
+def _free(address, heaps=devices):
+    for heap in heaps:
+        heap.free(address)
 
 
 def _memory_type(address):
-    return _DEVICE if address in device else _PINNED if address in pinned else _UNREGISTERED
+    if device_of(address) is not None:
+        return _DEVICE
+    return _UNREGISTERED if pinned.start_of(address) is None else _PINNED
+
+
+def _attributes(at):
+    return runtime.PointerAttributes(device_of(at) or 0, at, at, _memory_type(at))
 
 
 def _copy_rows(target, target_pitch, source, source_pitch, width, height, *_):
-    copies.append(Copy(width * height, source in device, target in device))
+    on_device = (device_of(address) is not None for address in (source, target))
+    copies.append(Copy(width * height, *on_device))
     for row in range(height):
         ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
 
@@ -68,20 +98,26 @@ def _copy(target, source, size, *_):
     _copy_rows(target, size, source, size, size, 1)
 
 
+def _copy_between_devices(target, _target_device, source, _source_device, size, *_):
+    _copy(target, source, size)
+
+
 def _fill(address, value, size, *_):
     ctypes.memset(address, value, size)
 
 
 RUNTIME_FUNCTIONS = {
     "malloc": _malloc,
-    "free": device.free,
+    "free": _free,
     "hostAlloc": pinned.allocate,
     "freeHost": pinned.free,
     "memGetInfo": _memory_info,
     "pointerGetMemoryType": _memory_type,
-    "pointerGetAttributes": lambda at: runtime.PointerAttributes(0, at, at, _memory_type(at)),
+    "pointerGetAttributes": _attributes,
     "memcpy": _copy,
     "memcpyAsync": _copy,
+    "memcpyPeer": _copy_between_devices,
+    "memcpyPeerAsync": _copy_between_devices,
     "memcpy2D": _copy_rows,
     "memcpy2DAsync": _copy_rows,
     "memset": _fill,
