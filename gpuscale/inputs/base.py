@@ -41,6 +41,8 @@ class InputOptions:
     channel_axis: int | None = None
     columns: tuple[Any, ...] | None = None
     sparse: SparseRule = SparseRule()
+    one_pass: bool = False
+    """Whether a fit reads the rows only once."""
     order: ColumnOrder | None = None
     """After a fit with `columns`: how arrays are read, and how frames come back."""
 

@@ -26,11 +26,9 @@ from gpuscale.inputs.base import (
     reshape_error,
     with_name,
 )
-from gpuscale.inputs.batches import Batches
 from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
 from gpuscale.inputs.matrix import apply_to_matrix
-from gpuscale.inputs.opening import open_input
 from gpuscale.inputs.readers import as_array, host_array
 from gpuscale.maps import Map
 from gpuscale.private_apis import validate_parameter_constraints
@@ -44,7 +42,9 @@ from gpuscale.scalers.features import (
 from gpuscale.scalers.plans import KeepsPlans, Plan
 from gpuscale.scalers.shared_docs import with_shared_entries
 from gpuscale.sources.base import Source
-from gpuscale.sources.ranks import Ranks, TorchRanks
+from gpuscale.streams.batches import Batches
+from gpuscale.streams.communicator import Communicator, TorchCommunicator
+from gpuscale.streams.opening import open_input
 from gpuscale.typing import Floats
 
 if TYPE_CHECKING:
@@ -134,6 +134,10 @@ class Transformer(  # type: ignore[call-arg]
     def _build_map(self) -> Map:
         """The forward map, from the fitted attributes and the parameters."""
 
+    def _fits_in_one_pass(self) -> bool:
+        """Whether `_fit_source` reads the rows only once. Its batches may then be a generator."""
+        return False
+
     def _sparse_rule(self) -> SparseRule:
         return DENSE_ONLY
 
@@ -197,11 +201,12 @@ class Transformer(  # type: ignore[call-arg]
             fitted = self._fit_source(source)
             if data.is_vector and not self._takes_vectors:
                 raise reshape_error("1D")
-            return ranks.agree(fitted)
+            return group.broadcast(fitted)
 
-        with Ranks() if process_group is None else TorchRanks(process_group) as ranks:
+        group = Communicator() if process_group is None else TorchCommunicator(process_group)
+        with group:
             self._validate_params()
-            data = Batches(batches, self._options(), ranks, progress)
+            data = Batches(batches, self._options(), group, progress)
             self._fit(data, None, learn)
         return self
 
@@ -283,7 +288,8 @@ class Transformer(  # type: ignore[call-arg]
 
     def _options(self) -> InputOptions:
         name, columns = type(self).__name__, column_names(self.columns)
-        return InputOptions(name, self.device, self.channel_axis, columns, self._sparse_rule())
+        sparse, one_pass = self._sparse_rule(), self._fits_in_one_pass()
+        return InputOptions(name, self.device, self.channel_axis, columns, sparse, one_pass)
 
     def _column_order(self) -> ColumnOrder | None:
         """How the features lie in the fitted frame, after a fit with `columns`."""

@@ -13,6 +13,9 @@ class IncrementalScaler(Scaler):
     def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
         """With `resume`, the attributes for the rows seen so far and these together."""
 
+    def _fits_in_one_pass(self) -> bool:
+        return True
+
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add a batch to the fit. Any split into batches gives the statistics of the whole.
 

@@ -88,6 +88,9 @@ class LogTransformer(Scaler):
         message = "Sparse data stays sparse only with offset=1. Pass that, or use '.toarray()'."
         return SparseRule(refusal=(ValueError, message))
 
+    def _fits_in_one_pass(self) -> bool:
+        return True
+
     def _fit_source(self, source: Source) -> dict[str, Any]:
         features = source.known_features()
         if features and self.offset != "auto":

@@ -68,6 +68,9 @@ class Normalizer(Transformer):
     def _sparse_rule(self) -> SparseRule:
         return SparseRule(formats=("csr",))
 
+    def _fits_in_one_pass(self) -> bool:
+        return True
+
     def _fit_source(self, source: Source) -> dict[str, Any]:
         source.check(self._build_map())
         return {}

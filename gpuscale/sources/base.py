@@ -25,6 +25,12 @@ class Part:
     position: tuple[int, ...] = ()
     """Tells the parts of one pass apart, so that each draws a sample of its own."""
 
+    def unweighted_block(self) -> Array:
+        """The block, for an operation that counts every row once."""
+        if self.weights is not None:
+            raise TypeError("This fit cannot honour sample_weight: it counts every row once.")
+        return self.block
+
 
 Op: TypeAlias = Callable[[Part], S]
 """Summarises one part. Ops are sent to other processes, so they must pickle."""
@@ -34,7 +40,7 @@ def extrema_of(part: Part) -> Extrema:
     stored = part.block.dtype
     # Integers give float64, and bfloat16, which NumPy does not know, has float32's range.
     dtype = stored if stored.kind == "f" else np.dtype("f8" if stored.kind in "iub" else "f4")
-    return replace(part.backend.extrema(part.block), dtype=dtype)
+    return replace(part.backend.extrema(part.unweighted_block()), dtype=dtype)
 
 
 def affordable_rows(rows: int, features: int, total_rows: int = 0) -> int:
@@ -47,7 +53,7 @@ def moments_of(part: Part) -> Moments:
 
 
 def power_sums_of(probe: PowerProbe, part: Part) -> PowerSums:
-    return part.backend.power_sums(part.block, probe)
+    return part.backend.power_sums(part.unweighted_block(), probe)
 
 
 class Source(ABC):

@@ -37,7 +37,7 @@ class MemorySource(Source):
         return op(self.part)
 
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
-        return self.part.backend.quantiles(self.part.block, levels, center)
+        return self.part.backend.quantiles(self.part.unweighted_block(), levels, center)
 
     def check(self, map: Map) -> None:
         self.part.backend.check(map, self.part.block)
@@ -91,5 +91,5 @@ class MemorySource(Source):
         return MemorySource(Part(self.part.backend, view))
 
     def _taking(self, rows: Counts) -> Source:
-        backend = self.part.backend
-        return MemorySource(Part(backend, backend.take_rows(self.part.block, rows)))
+        backend, block = self.part.backend, self.part.unweighted_block()
+        return MemorySource(Part(backend, backend.take_rows(block, rows)))

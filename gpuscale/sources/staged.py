@@ -60,11 +60,15 @@ class ChunkedSource(StreamedSource):
     """Every pass carries the block across the bus again."""
 
     def __init__(self, block: np.ndarray, weights: np.ndarray | None, device_id: int) -> None:
-        super().__init__(self._visit)
+        super().__init__()
         self.block, self.weights, self.device_id = block, weights, device_id
 
-    def _visit(self, op: Op[S]) -> S | None:
-        def visit(chunks: list[Index]) -> S | None:
+    @property
+    def backend_name(self) -> Literal["cpu", "cuda"]:
+        return "cuda"
+
+    def reduce(self, op: Op[S]) -> S:
+        def one_pass(chunks: list[Index]) -> S:
             backend, total = backend_for(self.device_id), None
             arrays = [self.block] if self.weights is None else [self.block, self.weights]
             with ExitStack() as stack:
@@ -72,9 +76,10 @@ class ChunkedSource(StreamedSource):
                 for number, (block, *weights) in enumerate(zip(*uploads, strict=True)):
                     part = Part(backend, block, weights[0] if weights else None, (number,))
                     total = merged(total, op(part))
+            assert total is not None
             return total
 
-        return _in_chunks(visit, self.block.shape, self.block.itemsize, self.device_id)
+        return _in_chunks(one_pass, self.block.shape, self.block.itemsize, self.device_id)
 
     def _in_memory(self, block: np.ndarray) -> Source:
         # Streaming a sample that does not fit would only draw the same sample again.

@@ -9,8 +9,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuscale as gs
-from gpuscale.inputs import batches as batches_module
-from gpuscale.sources import progress
+from gpuscale.streams import passes, progress
 from tests.sources.common import PASSES, SCALERS, Counted, assert_same_fit, fitted, table
 
 X = table(80_000)
@@ -19,9 +18,9 @@ MULTI_PASS = [scaler for scaler in SCALERS if PASSES[scaler] > 1]
 
 
 @pytest.fixture(autouse=True)
-def small_trays(monkeypatch):
-    """So that these rows fill several trays, and the larger batches bypass them."""
-    monkeypatch.setattr(batches_module, "TRAY_VALUES", 100_000)
+def small_buffers(monkeypatch):
+    """So that these rows fill the buffer several times, and the larger batches bypass it."""
+    monkeypatch.setattr(passes, "JOINED_VALUES", 100_000)
 
 
 def uneven(rows):

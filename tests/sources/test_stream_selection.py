@@ -12,7 +12,6 @@ from sklearn import config_context
 from gpuscale.backends.arrays import move
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.sources.base import Part
-from gpuscale.sources.fingerprint import MODULUS, fingerprint
 from gpuscale.sources.pieces import cut
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.summaries import Levels, interpolate
@@ -24,10 +23,14 @@ MANY = Levels(np.arange(200.0), 199.0)
 
 class Blocks(StreamedSource):
     def __init__(self, blocks, gpu=None):
-        super().__init__(self.visit)
+        super().__init__()
         self.blocks, self.gpu, self.passes = blocks, gpu, 0
 
-    def visit(self, op):
+    @property
+    def backend_name(self):
+        return backend_for(self.gpu).name
+
+    def reduce(self, op):
         self.passes += 1
         total = None
         for number, block in enumerate(self.blocks()):
@@ -95,7 +98,6 @@ def test_device_blocks_are_exact(cupy, levels):
     X = hard_columns(np.float32, 17_000)
     source = split(X, 2, gpu=0)
     assert_array_equal(source.quantiles(levels), by_sorting(X, levels))
-    assert source.backend_name == "cuda"
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
@@ -159,21 +161,3 @@ def test_pieces_cover_every_value_once(shape, values):
         assert seen[index].size <= max(values, 3)
         seen[index] += 1
     assert (seen == 1).all()
-
-
-def test_fingerprint_ignores_order_batching_layout_dtype_and_device(device):
-    X = np.random.default_rng(0).integers(-99, 99, (30_000, 3))
-    gpu = 0 if device == "cuda" else None
-    parts = X[:9999][::-1, :, None].astype(np.float32), X[9999:].T[None].astype(np.float32)
-    total = sum(fingerprint(move(part.copy(), gpu)) for part in parts)
-    assert total % MODULUS == fingerprint(X[:, :, None])
-
-
-@pytest.mark.parametrize(
-    "changed",
-    [[[2, 6], [2, 8]], [[-1, 6], [-3, 8]], [[6, 1], [8, 3]], [[1, 6], [np.nextafter(3, 4), 8]]],
-    ids=["jitter", "signs", "columns", "last bit"],
-)
-def test_fingerprint_sees_changes_that_cancel(changed):
-    original = np.array([[1.0, 6], [3, 8]])
-    assert fingerprint(np.array(changed, float)[:, :, None]) != fingerprint(original[:, :, None])

@@ -3,8 +3,8 @@
 from typing import Any
 
 from gpuscale.inputs.base import Data, InputOptions
-from gpuscale.inputs.lazy import read_lazy
 from gpuscale.inputs.readers import read
+from gpuscale.streams.lazy import read_lazy
 
 
 def open_input(X: Any, options: InputOptions) -> Data:

@@ -4,22 +4,20 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.costs import Cost
-from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import InputOptions, warn_of_no_preimage, with_name
+from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.layout import Described, Layout
 from gpuscale.inputs.readers import read
-from gpuscale.inputs.streams import Pass, Stream, is_empty
 from gpuscale.maps import Map
-from gpuscale.sources.fingerprint import Checksum, bit_sum, fingerprint
-from gpuscale.sources.tree import BlockTree
+from gpuscale.streams.base import Stream
+from gpuscale.streams.passes import Pass, PassResult, is_empty
+from gpuscale.streams.schema import Schema
+from gpuscale.streams.task_tree import TaskTree
 
 BLOCK_VALUES = 1 << 25
 """Chunked columns are joined into blocks of no more values than this, where sizes are known."""
@@ -42,14 +40,8 @@ class _BlockMap:
         if is_empty(block, self.options):
             is_frame = hasattr(self.empty, "columns")
             return self.empty if is_frame else np.empty_like(self.empty, shape=block.shape)
-        data = read(block, self.options)
-        try:
-            with data.scope():
-                # Never in place: Dask may need the block again.
-                result, flags = data.apply(self.map, True, self.check)
-        except BadColumnError as error:
-            raise with_name(error, data) from None
-        warn_of_no_preimage(flags)
+        # Never in place: Dask may need the block again.
+        result = read(block, self.options).transform(self.map, True, self.check)
         return result if hasattr(result, "columns") else result.astype(self.empty.dtype, copy=False)
 
 
@@ -61,28 +53,24 @@ class _Lazy(Stream):
         data = read(stand_in, replace(options, device="cpu"))
         assert isinstance(data, Dense)
         self.stand_in = data
-        super()._adopt(Layout.of(data))
+        super().set_schema(Schema.of(data, {}))
 
     @abstractmethod
     def _blocks(self) -> list[Any]:
         """Delayed blocks of whole rows."""
 
     @cached_property
-    def _tree(self) -> BlockTree:
-        return BlockTree(self._blocks())
+    def _tree(self) -> TaskTree:
+        return TaskTree(self._blocks())
 
-    def _run(self, one_pass: Pass) -> Described[Any] | None:
-        return self._tree.reduce(one_pass)
+    def run(self, one_pass: Pass) -> PassResult | None:
+        return self._tree.reduce(partial(one_pass.over, join=False))
 
-    def _checksum(self, cost: Cost) -> Checksum:
-        # A hash would be much of a robust fit's time, and a Dask block keeps its dtype.
-        return fingerprint if cost is Cost.HEAVY else bit_sum
-
-    def _adopt(self, layout: Layout) -> None:
-        if layout.n_features != self.n_features:
+    def set_schema(self, schema: Schema) -> None:
+        if schema.n_features != self.n_features:
             raise ValueError(
                 f"The Dask collection declares {self.n_features} features, but its blocks have "
-                f"{layout.n_features}."
+                f"{schema.n_features}."
             )
 
     def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:

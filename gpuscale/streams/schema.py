@@ -1,29 +1,30 @@
-"""What the batches of one data set must agree on, beside the summary of their values."""
+"""What the batches of one data set must agree on."""
 
-from dataclasses import dataclass, field, replace
-from typing import Generic
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpuscale.inputs.base import Data
 from gpuscale.inputs.integers import Suspects, merge_suspects
-from gpuscale.sources.base import S
 
 
 @dataclass(frozen=True)
-class Layout:
+class Schema:
+    """The attributes of `Data` that describe its features."""
+
     n_features: int
     names: np.ndarray | None
     frame_columns: np.ndarray | None
     is_vector: bool
     is_sparse: bool
-    suspects: Suspects = field(default_factory=dict)
+    suspects: Suspects
 
     @classmethod
-    def of(cls, data: Data) -> "Layout":
-        return cls(data.n_features, data.names, data.frame_columns, data.is_vector, data.is_sparse)
+    def of(cls, data: Data, suspects: Suspects) -> "Schema":
+        features = data.n_features, data.names, data.frame_columns
+        return cls(*features, data.is_vector, data.is_sparse, suspects)
 
-    def merge(self, other: "Layout") -> "Layout":
+    def merge(self, other: "Schema") -> "Schema":
         if self.n_features != other.n_features:
             raise ValueError(
                 f"The batches differ in width: one has {self.n_features} features and a later one "
@@ -40,12 +41,3 @@ class Layout:
             )
         suspects = merge_suspects(self.suspects, other.suspects)
         return replace(other if names is None else self, suspects=suspects)
-
-
-@dataclass(frozen=True)
-class Described(Generic[S]):
-    layout: Layout
-    summary: S
-
-    def merge(self, other: "Described[S]") -> "Described[S]":
-        return Described(self.layout.merge(other.layout), self.summary.merge(other.summary))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dask.delayed import Delayed
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import DataNode, List, Task, TaskRef
 
 from gpuscale.sources.base import S
 from gpuscale.sources.streamed import merged
@@ -14,15 +14,15 @@ from gpuscale.sources.streamed import merged
 FAN_IN = 4
 
 
-class BlockTree:
+class TaskTree:
     """Runs on Dask's current scheduler, which recomputes what a lost worker held."""
 
     def __init__(self, blocks: list[Delayed]) -> None:
         """`blocks` come from one call of `to_delayed`, and so share one graph."""
         self._graph, self._keys = dict(blocks[0].dask), [block.key for block in blocks]
 
-    def reduce(self, summarise: Callable[[Any, int], S | None]) -> S | None:
-        """`summarise` gets a block and its number."""
+    def reduce(self, summarise: Callable[[list[Any], int], S | None]) -> S | None:
+        """`summarise` gets a list of one block, and that block's number."""
         token, graph = uuid.uuid4().hex, dict(self._graph)
         # The function can carry megabytes of edges: as a node, it goes to each worker once.
         shared = f"gpuscale-op-{token}"
@@ -34,7 +34,7 @@ class BlockTree:
             return TaskRef(key)
 
         level = [
-            add("summarise", operator.call, TaskRef(shared), TaskRef(key), number)
+            add("summarise", operator.call, TaskRef(shared), List(TaskRef(key)), number)
             for number, key in enumerate(self._keys)
         ]
         while len(level) > 1:

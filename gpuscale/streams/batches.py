@@ -4,20 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any, NoReturn
 
-from gpuscale.costs import Cost
 from gpuscale.inputs.base import InputOptions
-from gpuscale.inputs.layout import Described
-from gpuscale.inputs.streams import Pass, Stream, takes_one_pass
 from gpuscale.maps import Map
-from gpuscale.sources.base import Source
-from gpuscale.sources.progress import Progress
-from gpuscale.sources.ranks import Ranks
-
-TRAY_VALUES = 1 << 22
-"""Small batches are joined up to this size, since a pass of selection costs much per call."""
-
-ONE_PASS_TRAY_VALUES = 1 << 18
-"""Enough to hide the cost of a call, and few enough to stay in cache."""
+from gpuscale.streams.base import Stream
+from gpuscale.streams.communicator import Communicator
+from gpuscale.streams.passes import Pass, PassResult
+from gpuscale.streams.progress import Progress
 
 
 def _is_array(value: Any) -> bool:
@@ -56,30 +48,26 @@ def _require_batches(batches: Any) -> None:
 
 
 class Batches(Stream):
-    def __init__(self, original: Any, options: InputOptions, ranks: Ranks, progress: bool) -> None:
+    def __init__(
+        self, original: Any, options: InputOptions, group: Communicator, progress: bool
+    ) -> None:
         super().__init__(original, options)
-        self._is_function = callable(original) and not isinstance(original, Iterable)
-        if not self._is_function:
-            _require_batches(original)
-        self._ranks = ranks
-        self._progress = Progress(options.estimator, show=progress and ranks.rank == 0)
-
-    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
-        if isinstance(self.original, Iterator) and not takes_one_pass(cost):
+        if isinstance(original, Iterator) and not options.one_pass:
             raise TypeError(
-                f"{self.options.estimator} reads the batches several times, and a one-shot "
+                f"{options.estimator} reads the batches several times, and a one-shot "
                 "generator or iterator can be read only once. Pass a list, a DataLoader, or a "
                 "function that returns a new iterator."
             )
-        return super().source(cost, sample_weight)
+        self._group = group
+        self._progress = Progress(options.estimator, show=progress and group.rank == 0)
 
-    def _run(self, one_pass: Pass) -> Described[Any] | None:
-        batches = self.original() if self._is_function else self.original
+    def run(self, one_pass: Pass) -> PassResult | None:
+        is_function = callable(self.original) and not isinstance(self.original, Iterable)
+        batches = self.original() if is_function else self.original
         _require_batches(batches)
-        tray_values = ONE_PASS_TRAY_VALUES if takes_one_pass(one_pass.cost) else TRAY_VALUES
         with self._progress.track(batches) as tracked:
-            found = one_pass.over(map(_features_of, tracked), self._ranks.rank, tray_values)
-        return self._ranks.merge(found)
+            result = one_pass.over(map(_features_of, tracked), self._group.rank)
+        return self._group.merge(result)
 
     def apply(self, map: Map, copy: bool, check: bool) -> NoReturn:
         raise TypeError("Batches are for fitting: transform them one at a time.")

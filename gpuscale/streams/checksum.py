@@ -1,7 +1,4 @@
-"""Checksums of a block's values, whose total ignores the order and batching of the rows."""
-
-from collections.abc import Callable
-from typing import TypeAlias
+"""A checksum of a block's values, whose total ignores the order and batching of the rows."""
 
 import numpy as np
 
@@ -10,14 +7,12 @@ from gpuscale.backends.cpu.threads import run
 from gpuscale.sources.pieces import CACHED_VALUES, Index, cut
 from gpuscale.typing import Array
 
-Checksum: TypeAlias = Callable[[Array], int]
-
 MODULUS = 1 << 64
 DEVICE_VALUES = 1 << 22
 _HALF = np.uint64(32)
 
 
-def fingerprint(block: Array) -> int:
+def checksum(block: Array) -> int:
     """The sum, modulo 2**64, of a hash of every value and its column, whatever the dtype."""
     xp = namespace(block)
     pieces = list(cut(block.shape, CACHED_VALUES // 2 if xp is np else DEVICE_VALUES))
@@ -37,9 +32,3 @@ def fingerprint(block: Array) -> int:
         factors = xp.empty_like(block[pieces[0]], xp.uint64)
         factors[...] = xp.asarray(odd)
         return sum((run if xp is np else map)(hash_sum, pieces)) % MODULUS
-
-
-def bit_sum(block: Array) -> int:
-    """A checksum at the speed of one read, which needs a fixed dtype and misses swapped values."""
-    with beside(block):
-        return int(block.view(f"u{block.itemsize}").sum(dtype=np.uint64))

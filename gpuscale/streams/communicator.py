@@ -1,7 +1,7 @@
 """The ranks of a torch.distributed group, fitting one scaler together.
 
-Ranks meet once after each pass and once at the end. A rank that fails anywhere brings its error to
-its next meeting, whichever the others are at, so that none is left waiting.
+The ranks exchange a message after each pass, and one at the end. A rank that fails anywhere sends
+its error in place of its next message, so that no other rank is left waiting.
 """
 
 import pickle
@@ -15,8 +15,8 @@ from gpuscale.sources.streamed import merged
 T = TypeVar("T")
 
 
-class Ranks:
-    """A process by itself. Enter it around the whole fit."""
+class Communicator:
+    """The group of a process that fits by itself. Enter it around the whole fit."""
 
     rank = 0
 
@@ -24,8 +24,8 @@ class Ranks:
         """The merged summaries of all ranks."""
         return summary
 
-    def agree(self, result: T) -> T:
-        """The first rank's result, so that unlike processors cannot differ in a last bit."""
+    def broadcast(self, result: T) -> T:
+        """The first rank's result, since unlike processors may differ in a last bit."""
         return result
 
     def __enter__(self) -> Self:
@@ -60,7 +60,7 @@ def _portable(error: Exception, origin: str) -> Exception:
     return RuntimeError(f"{origin}{type(error).__name__}: {error}")
 
 
-class TorchRanks(Ranks):
+class TorchCommunicator(Communicator):
     """Uses only torch's object collectives, which put their bytes where the backend needs them."""
 
     def __init__(self, group: Any) -> None:
@@ -73,19 +73,19 @@ class TorchRanks(Ranks):
         self._others_expect_us = True
 
     def merge(self, summary: S | None) -> S | None:
-        total: S | None = self._meet(_Message(summary))
+        total: S | None = self._all_reduce(_Message(summary))
         return total
 
-    def agree(self, result: T) -> T:
+    def broadcast(self, result: T) -> T:
         # Unlike torch's protocol, this one keeps a read-only array read-only.
-        first: T = pickle.loads(self._meet(_Message(pickle.dumps(result, 5), is_result=True)))
+        first: T = pickle.loads(self._all_reduce(_Message(pickle.dumps(result, 5), is_result=True)))
         return first
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         if isinstance(error, Exception) and self._others_expect_us:
             self._exchange(_Message(error=_portable(error, f"On rank {self.rank}: ")))
 
-    def _meet(self, message: _Message) -> Any:
+    def _all_reduce(self, message: _Message) -> Any:
         self._others_expect_us = False
         message = self._exchange(message)
         if message.error:

@@ -11,6 +11,6 @@ def read_lazy(X: Any, options: InputOptions) -> Data | None:
     frames = sys.modules.get("dask.dataframe")
     if not (is_array or (frames and isinstance(X, frames.DataFrame | frames.Series))):
         return None
-    from gpuscale.inputs.dask import DaskArray, DaskFrame
+    from gpuscale.streams.dask import DaskArray, DaskFrame
 
     return DaskArray(X, options) if is_array else DaskFrame(X, options)

@@ -1,0 +1,66 @@
+"""What all streams share. They differ only in how they run a pass over their batches."""
+
+from abc import abstractmethod
+from typing import Any, Literal
+
+from gpuscale.costs import Cost
+from gpuscale.errors import data_changed
+from gpuscale.inputs.base import Data
+from gpuscale.inputs.integers import require_resolution
+from gpuscale.sources.base import Op, S, Source
+from gpuscale.sources.streamed import StreamedSource
+from gpuscale.streams.passes import Pass, PassResult
+from gpuscale.streams.schema import Schema
+
+
+class Stream(Data):
+    """Data that is never whole in memory. Its features may be known only after a first pass."""
+
+    @abstractmethod
+    def run(self, one_pass: Pass) -> PassResult | None:
+        """The result of a pass over all batches, or None if they hold no rows."""
+
+    def set_schema(self, schema: Schema) -> None:
+        self.n_features, self.names = schema.n_features, schema.names
+        self.frame_columns = schema.frame_columns
+        self.is_vector, self.is_sparse = schema.is_vector, schema.is_sparse
+
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
+        if sample_weight is not None:
+            raise TypeError("sample_weight needs X in memory. Use partial_fit on each batch.")
+        return _BatchSource(self, cost)
+
+
+class _BatchSource(StreamedSource):
+    """Holds every pass to the rows that the first one saw."""
+
+    def __init__(self, stream: Stream, cost: Cost) -> None:
+        super().__init__()
+        self._stream, self._cost = stream, cost
+        self._first: PassResult | None = None
+
+    @property
+    def backend_name(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self._first and self._first.on_gpu else "cpu"
+
+    def reduce(self, op: Op[S]) -> S:
+        first, options = self._first, self._stream.options
+        if first and options.one_pass:
+            raise RuntimeError(f"{options.estimator} declared one pass, and asks for a second.")
+        result = self._stream.run(Pass(op, options, self._cost, is_first=first is None))
+        rows = result.rows if result else 0
+        if first and rows != first.rows:
+            raise data_changed(f"{first.rows} rows, then {rows}")
+        if result is None or result.schema is None:
+            raise ValueError("Found data with 0 sample(s) while a minimum of 1 is required.")
+        if first is None:
+            self._first = result
+            self._stream.set_schema(result.schema)
+            require_resolution(result.schema.suspects)
+        elif result.checksum != first.checksum:
+            raise data_changed("the values differ")
+        summary: S = result.summary
+        return summary
+
+    def _require_repeatable(self) -> None:
+        Source.extrema(self)

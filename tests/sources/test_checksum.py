@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from gpuscale.backends.arrays import move
+from gpuscale.streams.checksum import MODULUS, checksum
+
+
+def test_checksum_ignores_order_batching_layout_dtype_and_device(device):
+    X = np.random.default_rng(0).integers(-99, 99, (30_000, 3))
+    gpu = 0 if device == "cuda" else None
+    parts = X[:9999][::-1, :, None].astype(np.float32), X[9999:].T[None].astype(np.float32)
+    total = sum(checksum(move(part.copy(), gpu)) for part in parts)
+    assert total % MODULUS == checksum(X[:, :, None])
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [[[2, 6], [2, 8]], [[-1, 6], [-3, 8]], [[6, 1], [8, 3]], [[1, 6], [np.nextafter(3, 4), 8]]],
+    ids=["jitter", "signs", "columns", "last bit"],
+)
+def test_checksum_sees_changes_that_cancel(changed):
+    original = np.array([[1.0, 6], [3, 8]])
+    assert checksum(np.array(changed, float)[:, :, None]) != checksum(original[:, :, None])
