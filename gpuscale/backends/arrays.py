@@ -29,12 +29,45 @@ def beside(array: Array) -> AbstractContextManager[Any]:
 
 def move(array: Array, gpu: int | None) -> Array:
     """The array on the given GPU or on the host; itself if it is there already."""
-    home = home_of(array)
-    if home == gpu:
+    if home_of(array) == gpu:
         return array
     if gpu is None:
         return array.get(order="A")
     import cupy
 
+    order = "F" if array.flags.f_contiguous else "C"
     with cupy.cuda.Device(gpu):
-        return cupy.asarray(array) if home is None else array.copy(order="A")
+        moved = cupy.empty(array.shape, array.dtype.newbyteorder("="), order)
+    copy_into(moved, array)
+    return moved
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """Write an array from the host or from another GPU over a GPU's array of its shape.
+
+    The copy follows the work on each GPU's current stream, and later work follows the copy. A
+    contiguous target takes no kernel, so that works without NVRTC too.
+    """
+    order = "C" if target.flags.c_contiguous else "F"
+    with target.device:
+        if not (target.flags.c_contiguous or target.flags.f_contiguous):
+            target[...] = move(source, home_of(target))
+        elif isinstance(source, np.ndarray):
+            # `cupy.asarray` would leave a pinned block of this size in CuPy's pool.
+            target.set(np.asarray(source, target.dtype, order))
+        else:
+            with source.device:
+                packed = source.astype(target.dtype, order, copy=False)
+            _follow(target.device, source.device)
+            target.data.copy_from_device_async(packed.data, packed.nbytes)
+            _follow(source.device, target.device)
+
+
+def _follow(later: Any, earlier: Any) -> None:
+    """Makes one GPU's current stream wait for what is queued on another's. The host does not."""
+    from cupy.cuda import Event, get_current_stream
+
+    with earlier:
+        queued = get_current_stream().record(Event(disable_timing=True))
+    with later:
+        get_current_stream().wait_event(queued)

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from gpuscale.backends.arrays import beside, home_of, move, namespace
+from gpuscale.backends.arrays import beside, copy_into, home_of, move, namespace
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import backend_for, choose
 from gpuscale.costs import Cost
@@ -65,9 +63,5 @@ def _apply_away(map: Map, block: Array, out: Array, check: bool) -> Flags:
     with beside(block):
         result = namespace(block).empty(out.shape, out.dtype)
     flags = backend_for(home_of(block)).apply(map, block, result, check)
-    with out.device:
-        if out.flags.c_contiguous and isinstance(result, np.ndarray):
-            out.set(result)  # Needs no kernel, so it works without NVRTC.
-        else:
-            out[...] = move(result, home_of(out))
+    copy_into(out, result)
     return flags

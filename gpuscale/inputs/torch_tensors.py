@@ -1,27 +1,19 @@
 """torch tensors: read where they lie, on torch's stream, into outputs that torch allocates."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.torch.bridge import NUMPY_DTYPES, current_stream, float_dtype, host_view
+from gpuscale.backends.torch.bridge import NUMPY_DTYPES, as_torch, float_dtype, host_view
 from gpuscale.backends.torch.mapping import apply_once
 from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.tensors import require_cupy
 from gpuscale.maps import Map
 from gpuscale.typing import Array
-
-
-@contextmanager
-def _on_torch_stream(tensor: torch.Tensor) -> Iterator[None]:
-    gpu = tensor.get_device()
-    with require_cupy().cuda.Device(gpu), current_stream(gpu):
-        yield
 
 
 def _view(tensor: torch.Tensor) -> Array:
@@ -50,7 +42,8 @@ class TorchTensor(Dense):
         return not (tensor.requires_grad or tensor.is_neg()) and super().writable
 
     def scope(self) -> AbstractContextManager[Any]:
-        return _on_torch_stream(self.original) if self.original.is_cuda else super().scope()
+        tensor = self.original
+        return as_torch(tensor.get_device()) if tensor.is_cuda else super().scope()
 
     def new_output(self) -> tuple[Any, Array]:
         tensor = self.original

@@ -1,6 +1,8 @@
-"""torch's tensors, dtypes and streams as NumPy's and CuPy's. Nothing is copied."""
+"""torch's tensors, dtypes, streams and memory as NumPy's and CuPy's. Nothing is copied."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -33,9 +35,39 @@ def float_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.float32
 
 
+class _StreamHandle(NamedTuple):
+    """The stream protocol, which torch's own streams lack before 2.10. torch never frees them."""
+
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
 def current_stream(gpu: int) -> Any:
     """torch's current stream on a GPU, as a CuPy stream."""
     import cupy
 
+    handle = _StreamHandle(torch.cuda.current_stream(gpu).cuda_stream)
     with cupy.cuda.Device(gpu):
-        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(gpu))
+        return cupy.cuda.Stream.from_external(handle)
+
+
+@contextmanager
+def as_torch(gpu: int) -> Iterator[None]:
+    """CuPy works as torch would on that GPU: on its current stream, and with its allocator.
+
+    Work space is then torch's to use again, and may be taken while torch captures a graph.
+    """
+    import cupy
+
+    def allocate(size: int, device: int) -> Any:
+        stream = cupy.cuda.get_current_stream(device).ptr
+        return torch.cuda.caching_allocator_alloc(size, device, stream)
+
+    def free(address: int, _device: int) -> None:
+        torch.cuda.caching_allocator_delete(address)
+
+    allocator = cupy.cuda.PythonFunctionAllocator(allocate, free).malloc
+    with cupy.cuda.Device(gpu), current_stream(gpu), cupy.cuda.using_allocator(allocator):
+        yield
