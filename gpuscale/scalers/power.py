@@ -128,6 +128,9 @@ class PowerTransformer(Scaler):
                     f"for each feature. Got {self.lambdas!r} instead."
                 )
 
+    def _fits_in_one_pass(self) -> bool:
+        return self.lambdas is not None and not self.standardize
+
     def _given_lambdas(self, features: int) -> Floats:
         given = host_array(self.lambdas)
         if np.ndim(self.lambdas) and len(given) != features:
@@ -145,7 +148,7 @@ class PowerTransformer(Scaler):
 
     def _fit_columns(self, source: Source, columns: slice, features: int | None) -> dict[str, Any]:
         """The source holds these columns of so many features, or all of an unknown number."""
-        searches = self.standardize or self.lambdas is None
+        searches = not self._fits_in_one_pass()
         extrema, sample = source.survey(SAMPLE_ROWS) if searches else (source.extrema(), source)
         lambdas = None
         if self.lambdas is not None:
