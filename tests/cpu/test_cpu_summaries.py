@@ -132,6 +132,12 @@ def test_rows_without_weight_do_not_hide_a_constant_column():
     check_exactly(column([0.1, 5, 0.1, 6, 0.1, 7, 8, 9]), weights)
 
 
+@pytest.mark.parametrize("weightless", [5, -1e300])
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_rows_without_weight_do_not_decide_the_range(unit, weightless):
+    check_exactly(column([unit, 3 * unit, weightless]), [1, 1, 0])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_weights_in_every_layout(layout):
     X = sample((90_000, 3), kind="missing")

@@ -4,7 +4,7 @@ One pass is enough unless the sums show that the shift was far off or the square
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from itertools import repeat
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.ops import keep_where
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, summarise
 from gpuscale.floats import two_sum
 from gpuscale.summaries import Moments
@@ -52,23 +53,28 @@ def _strip_sums(
     has_nan = False
     tiles_weights = repeat(None) if weights is None else strip.tiles(weights)
     for tile, weight in zip(strip.tiles(block), tiles_weights, strict=False):
-        d = tile.astype(np.float64, order="C")
+        d = weighted = scratch("packed", tile.shape, np.float64)
+        d[...] = tile
         if shrink is not None:
+            if weight is not None:
+                d *= weight > 0  # A weightless value could overflow when scaled.
             d *= shrink
         d -= shift
+        if weight is not None:
+            weighted = np.multiply(d, weight, out=scratch("weighted", tile.shape, np.float64))
         # NaN shows in the sum; once it has, the strip's other tiles are searched at once.
         if not has_nan:
-            weighted = d if weight is None else d * weight
             total = strip.reduce(np.add, weighted)
             has_nan = bool(np.isnan(total).any())
         if has_nan:
-            present = d == d
+            present = np.equal(d, d, out=scratch("mask", tile.shape, bool))
             keep_where(present, d)
-            weighted = d if weight is None else d * weight
+            if weight is None:
+                count += strip.count(present)
+            else:
+                count += strip.reduce(np.add, np.multiply(present, weight, out=weighted))
+                np.multiply(d, weight, out=weighted)
             total = strip.reduce(np.add, weighted)
-            count += (
-                strip.count(present) if weight is None else strip.reduce(np.add, present * weight)
-            )
         else:
             count += d.size // total.size if weight is None else strip.reduce(np.add, weight)
         linear += total
@@ -77,10 +83,21 @@ def _strip_sums(
     return strip.finish(np.add, np.array([np.broadcast_to(count, linear.shape), linear, square]))
 
 
-def _shrink_into_range(block: np.ndarray, suspect: np.ndarray) -> Floats:
+def _strip_sizes(block: np.ndarray, weights: np.ndarray, strip: Strip) -> np.ndarray:
+    """The largest |x| among the rows that have weight."""
+    tiles = zip(strip.tiles(block), strip.tiles(weights), strict=True)
+    lanes = (strip.reduce(np.fmax, abs(np.where(weight > 0, x, 0.0))) for x, weight in tiles)
+    return strip.finish(np.fmax, reduce(np.fmax, lanes).astype(np.float64))
+
+
+def _shrink_into_range(
+    block: np.ndarray, weights: np.ndarray | None, suspect: np.ndarray
+) -> Floats:
     """Powers of two that bring the suspect columns near 1, where they are far from it."""
-    found = extrema(block)
+    found = extrema(block)  # Also refuses infinity, whatever its weight.
     size = np.maximum(-found.minimum, found.maximum)
+    if weights is not None and not weights.all():
+        size = summarise(partial(_strip_sizes, block, weights), block, np.fmax)
     far = suspect & ((size > _SAFE_SIZE) | (size < 1 / _SAFE_SIZE))
     return np.ldexp(1.0, np.where(far, -np.frexp(size)[1].clip(-1000, 1000), 0))
 
@@ -110,9 +127,11 @@ def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
                 suspect = ~np.isfinite(square)
                 if block.dtype == np.float64:
                     suspect |= np.maximum(mean_square, shift * shift) < _SAFE_SIZE**-2
-                if suspect.any() and np.any((powers := _shrink_into_range(block, suspect)) != 1):
-                    shrink, shift = powers, shift * powers
-                    continue
+                if suspect.any():
+                    powers = _shrink_into_range(block, weights, suspect)
+                    if (powers != 1).any():
+                        shrink, shift = powers, shift * powers
+                        continue
             cancelled = mean_square > MOST_CANCELLATION * variance
             if not cancelled.any():
                 break

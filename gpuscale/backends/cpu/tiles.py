@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.threads import MOST_THREADS, run
 from gpuscale.floats import FLOAT32, FLOAT64, fits_float32
 from gpuscale.typing import Counts
@@ -67,10 +68,17 @@ def float_for(dtype: np.dtype) -> np.dtype:
 
 
 def packed(tile: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A tile to sweep several times: a copy, unless it lies in long runs of that dtype."""
+    """A tile to sweep several times: itself if it lies in long runs of that dtype, else a copy.
+
+    The copy is a scratch array, valid until this thread packs another tile.
+    """
     along = -1 if tile.shape[-1] > 1 else -2
     runs = tile.strides[along] == tile.itemsize and tile.shape[along] >= LONG_RUN
-    return tile.astype(dtype, order="K" if runs else "C", copy=False)
+    if tile.dtype == dtype and (runs or tile.flags.c_contiguous):
+        return tile
+    copy = scratch("packed", tile.shape, dtype)
+    copy[...] = tile
+    return copy
 
 
 def take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
