@@ -7,10 +7,10 @@ import numpy as np
 from sklearn import config_context
 
 from gpuscale.inputs.readers import host_array
-from gpuscale.io.fields import COUNT, Field
 from gpuscale.io.schema import COMMON_PARAMETERS, PAIR_PARAMETERS, SCHEMAS, Schema, Values
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
+from gpuscale.scalers.stored import COUNT, Field
 
 FORMAT = "gpuscale"
 VERSION = 1

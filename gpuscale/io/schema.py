@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuscale.io.fields import ANY, COUNT, FINITE, LOCATION, POSITIVE, SCALE, SIZE, Field, Switch
 from gpuscale.maps import Power
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.log import LogTransformer
@@ -22,6 +21,17 @@ from gpuscale.scalers.power import PowerTransformer
 from gpuscale.scalers.quantile import QuantileTransformer
 from gpuscale.scalers.robust import RobustScaler
 from gpuscale.scalers.standard import StandardScaler
+from gpuscale.scalers.stored import (
+    ANY,
+    FINITE,
+    LOCATION,
+    POSITIVE,
+    SAMPLES_SEEN,
+    SCALE,
+    SIZE,
+    Field,
+    Switch,
+)
 from gpuscale.summaries import Moments
 
 Values: TypeAlias = dict[str, Any]
@@ -112,7 +122,7 @@ def _restore_curve(scaler: PowerTransformer, values: Values) -> None:
         scaler._curve = Power(**parts, steep=bool(values["curve_needs_float64"]))
 
 
-_SAMPLES_SEEN = {"samples_seen": Field("n_samples_seen_", COUNT)}
+_SAMPLES_SEEN = {"samples_seen": SAMPLES_SEEN}
 _OFFSETS = {"offset": Field("offset_", FINITE, True), "offset_low": Field("_offset_low", FINITE)}
 _CENTERED_PARAMETERS = ("with_centering", "with_scaling", "unit_variance")
 _CENTERED = {

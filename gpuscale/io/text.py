@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuscale.scalers.stored import NON_FINITE
+
 MAX_BYTES = 256 * 2**20
-NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-"""JSON has no such numbers, so they are written as these strings."""
 
 
 def _too_large() -> ValueError:

@@ -2,11 +2,14 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
+
 from gpuscale.costs import Cost
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler, centering_rule
 from gpuscale.scalers.spread import affine, unshrunk
+from gpuscale.scalers.stored import LOCATION, POSITIVE, SCALE, Field, Values, require
 from gpuscale.typing import Floats
 
 
@@ -19,6 +22,11 @@ class CenteredScaler(Scaler):
     }
     _fit_cost = Cost.SELECTION
     _map_attributes = ("center_", "scale_")
+    _fields: ClassVar = {
+        "center": Field("center_", LOCATION, needed="with_centering"),
+        "scale": Field("scale_", POSITIVE, needed="with_scaling", nan_only_with="center"),
+        "quarter_scale": Field("_shrunk_scale", SCALE),
+    }
 
     with_centering: bool
     with_scaling: bool
@@ -44,3 +52,7 @@ class CenteredScaler(Scaler):
         center = self._vector_if(self.with_centering, "center_", 0.0)
         scale = self._vector_if(self.with_scaling, "scale_", 1.0)
         return affine(center, scale, self._shrunk_scale)
+
+    def _restore(self, values: Values) -> None:
+        if values["scale"] is not None and values["quarter_scale"] is None:
+            require(~np.isinf(values["scale"]), "an infinite 'scale' needs a 'quarter_scale'")

@@ -12,7 +12,7 @@ from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Log
 from gpuscale.private_apis import Interval, InvalidParameterError
 from gpuscale.scalers.base import Scaler
-from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
+from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, OFFSET_FIELDS, fit_offsets, low_part
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
 
@@ -28,21 +28,13 @@ class LogTransformer(Scaler):
         other columns an offset of 1.
     base : float, default=math.e
         The base of the logarithm: positive, and not 1.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
     offset_ : ndarray of shape (n_features,)
         Each feature's offset.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------
@@ -57,6 +49,7 @@ class LogTransformer(Scaler):
         "base": [Interval(Real, 0, None, closed="neither")],
     }
     _map_attributes = ("offset_",)
+    _fields = OFFSET_FIELDS
 
     _offset_low: Floats | float = 0.0
 

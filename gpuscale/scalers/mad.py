@@ -27,21 +27,13 @@ class MADScaler(CenteredScaler):
         Whether to subtract the median, and whether to divide by the MAD.
     unit_variance : bool, default=False
         Multiply the MAD by 1.4826..., so that normally distributed features get a variance of 1.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
     center_, scale_ : ndarray of shape (n_features,) or None
         Exact statistics; None where switched off. A MAD of zero gives a scale of 1.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------

@@ -10,6 +10,7 @@ from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.spread import scale_from
+from gpuscale.scalers.stored import SAMPLES_SEEN, SCALE, SIZE, Field
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
 
@@ -21,14 +22,7 @@ class MaxAbsScaler(IncrementalScaler):
     ----------
     clip : bool, default=False
         Keep transformed values inside [-1, 1].
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
@@ -38,8 +32,7 @@ class MaxAbsScaler(IncrementalScaler):
         The divisors: `max_abs_`, or 1 for a column of zeros.
     n_samples_seen_ : int
         The rows seen.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------
@@ -50,6 +43,11 @@ class MaxAbsScaler(IncrementalScaler):
 
     _parameter_constraints: ClassVar = {**Scaler._parameter_constraints, "clip": ["boolean"]}
     _map_attributes = ("scale_",)
+    _fields: ClassVar = {
+        "samples_seen": SAMPLES_SEEN,
+        "max_abs": Field("max_abs_", SIZE),
+        "scale": Field("scale_", SCALE, needed=True, nan_only_with="max_abs"),
+    }
 
     scale_: Floats
     n_samples_seen_: int

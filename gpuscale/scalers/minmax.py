@@ -11,6 +11,7 @@ from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.spread import same, span_between
+from gpuscale.scalers.stored import ANY, LOCATION, POSITIVE, SAMPLES_SEEN, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
 
@@ -24,14 +25,7 @@ class MinMaxScaler(IncrementalScaler):
         Where the training data lands. A constant column lands on its bottom.
     clip : bool, default=False
         Keep transformed values inside `feature_range`.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
@@ -41,8 +35,7 @@ class MinMaxScaler(IncrementalScaler):
         The transform as `x * scale_ + min_`.
     n_samples_seen_ : int
         The rows seen.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------
@@ -57,6 +50,13 @@ class MinMaxScaler(IncrementalScaler):
         "clip": ["boolean"],
     }
     _map_attributes = ("scale_", "min_")
+    _fields: ClassVar = {
+        "samples_seen": SAMPLES_SEEN,
+        "data_min": Field("data_min_", LOCATION, nan_only_with="data_max"),
+        "data_max": Field("data_max_", LOCATION, nan_only_with="data_min"),
+        "scale": Field("scale_", POSITIVE, needed=True, nan_only_with="data_min"),
+        "min": Field("min_", ANY, needed=True),
+    }
 
     n_samples_seen_: int
 
@@ -147,3 +147,10 @@ class MinMaxScaler(IncrementalScaler):
             low[assigned] = ((bottom - intercept) / slope)[assigned]
             scale[assigned], shrink[assigned] = span / slope[assigned], 1.0
         return low, scale, shrink
+
+    def _restore(self, values: Values) -> None:
+        low, high = values["data_min"], values["data_max"]
+        require((low is None) == (high is None), "'data_min' and 'data_max' must come together")
+        if low is not None:
+            require(~(low > high), "'data_min' must not be above 'data_max'")
+            self.data_range_ = high - low

@@ -7,10 +7,15 @@ import numpy as np
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import two_sum
 from gpuscale.private_apis import Interval, StrOptions
+from gpuscale.scalers.stored import FINITE, Field
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Floats
 
 OFFSET_CONSTRAINT = [Interval(Real, None, None, closed="neither"), StrOptions({"auto"})]
+OFFSET_FIELDS = {
+    "offset": Field("offset_", FINITE, needed=True),
+    "offset_low": Field("_offset_low", FINITE),
+}
 
 
 def fit_offsets(offset: float | str, default: float, extrema: Extrema) -> tuple[Floats, Floats]:

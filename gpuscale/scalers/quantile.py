@@ -14,6 +14,7 @@ from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Quantile
 from gpuscale.private_apis import Interval, StrOptions
 from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.stored import LOCATION, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
 from gpuscale.typing import Floats
@@ -35,14 +36,7 @@ class QuantileTransformer(Scaler):
         By default all rows are used, and the quantiles are exact.
     random_state : int, RandomState or None, default=None
         Seeds the subsample.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
@@ -52,8 +46,7 @@ class QuantileTransformer(Scaler):
         The quantiles. The array is read-only: assign a new one to change it.
     references_ : ndarray of shape (n_quantiles_,)
         Their levels, evenly spaced from 0 to 1.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------
@@ -72,6 +65,7 @@ class QuantileTransformer(Scaler):
     }
     _fit_cost = Cost.HEAVY
     _map_attributes = ("references_",)
+    _fields: ClassVar = {"quantiles": Field("quantiles_", LOCATION, needed=True, is_table=True)}
 
     quantiles_: Floats
 
@@ -151,6 +145,16 @@ class QuantileTransformer(Scaler):
         if np.shape(references) != even.shape or abs(references - even).max() > 1e-7:
             raise ValueError("references_ must be one even step from 0 to 1 per row of quantiles_.")
         return Quantile(self.quantiles_, normal=self.output_distribution == "normal")
+
+    def _extract(self) -> Values:
+        self._build_map()  # A file leaves out `references_`, so they must be the even ones.
+        return {}
+
+    def _restore(self, values: Values) -> None:
+        table = values["quantiles"]
+        ordered = (table[1:] >= table[:-1]).all(axis=0) | np.isnan(table).all(axis=0)
+        require(ordered, "each column of 'quantiles' must ascend, or be all NaN")
+        self.n_quantiles_, self.references_ = len(table), np.linspace(0, 1, len(table))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The table is too large to compare on each call, so it is kept from changing instead.

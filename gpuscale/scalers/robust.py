@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpuscale.private_apis import StrOptions
 from gpuscale.scalers.centered import CenteredScaler
 from gpuscale.scalers.spread import span_between
+from gpuscale.scalers.stored import LOCATION, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
 from gpuscale.typing import Floats
@@ -30,21 +31,13 @@ class RobustScaler(CenteredScaler):
         Adjust the scale so that normally distributed features get a variance of 1.
     center : {"median", "q1"}, default="median"
         "q1" subtracts the lower quantile of `quantile_range`.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
     center_, scale_ : ndarray of shape (n_features,) or None
         Exact statistics; None where switched off. A range of zero gives a scale of 1.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------
@@ -60,6 +53,10 @@ class RobustScaler(CenteredScaler):
         **CenteredScaler._parameter_constraints,
         "quantile_range": [tuple],
         "center": [StrOptions({"median", "q1"})],
+    }
+    _fields: ClassVar = {
+        **CenteredScaler._fields,
+        "quartiles": Field("_quartiles", LOCATION, is_table=True),
     }
 
     _quartiles: Floats | None = None
@@ -138,3 +135,9 @@ class RobustScaler(CenteredScaler):
             if (low, high) == (25, 75):
                 quartiles = np.array([found[low], found[high]])
         return {**self._attributes(found.get(middle), span), "_quartiles": quartiles}
+
+    def _restore(self, values: Values) -> None:
+        super()._restore(values)
+        if (quartiles := values["quartiles"]) is not None:
+            require(len(quartiles) == 2, "'quartiles' must have two rows")
+            require(~(quartiles[0] > quartiles[1]), "'quartiles' must ascend")

@@ -12,9 +12,10 @@ from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.maps import Affine
 from gpuscale.private_apis import Interval
-from gpuscale.scalers.base import Scaler, centering_rule
+from gpuscale.scalers.base import Scaler, centering_rule, takes_data
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.spread import SHRINK, affine, same, scale_from
+from gpuscale.scalers.stored import LOCATION, SAMPLES_SEEN, SCALE, SIZE, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
@@ -29,14 +30,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         Whether to subtract the mean, and whether to divide by the standard deviation.
     ddof : float, default=0
         Subtracted from the count in the variance. 1 gives pandas' and R's sample deviation.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
@@ -46,8 +40,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         The standard deviation, or 1 for a constant column.
     n_samples_seen_ : number or ndarray of shape (n_features,)
         The count or total weight of each feature's values; one number if all agree.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Examples
     --------
@@ -63,6 +56,14 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         "ddof": [Interval(Real, 0, None, closed="left")],
     }
     _map_attributes = ("mean_", "scale_")
+    _fields: ClassVar = {
+        "samples_seen": SAMPLES_SEEN,
+        "mean": Field("mean_", LOCATION, needed="with_mean", nan_only_with="variance"),
+        "mean_low": Field(None, LOCATION, nan_only_with="mean"),
+        "std": Field(None, SIZE),
+        "variance": Field("var_", SIZE),
+        "scale": Field("scale_", SCALE, needed="with_std", nan_only_with="variance"),
+    }
     __metadata_request__transform: ClassVar = {"copy": None}
     __metadata_request__inverse_transform: ClassVar = {"copy": None}
 
@@ -88,6 +89,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         self.channel_axis = channel_axis
         self.columns = columns
 
+    @takes_data
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn each feature's mean and standard deviation.
 
@@ -190,3 +192,16 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         if self.ddof and self._moments is not None and np.isinf(scale).any():
             shrunk = self._moments.std * SHRINK * self._correction(self._moments.count)
         return affine(mean, scale, shrunk, self._mean_low(mean) if self.with_mean else 0.0)
+
+    def _extract(self) -> Values:
+        if self._moments is None or getattr(self, "mean_", None) is None:
+            return {}
+        return {"mean_low": self._mean_low(self._vector("mean_")), "std": self._moments.std}
+
+    def _restore(self, values: Values) -> None:
+        self.var_ = values["variance"]
+        parts = [values[name] for name in ("samples_seen", "mean", "mean_low", "std")]
+        if all(part is not None for part in parts):
+            count, mean, low, std = parts
+            require(~(abs(low) > np.spacing(abs(mean))), "'mean_low' must be a mere rounding error")
+            self._moments = Moments(np.full(len(mean), count, np.float64), mean.copy(), low, std)

@@ -1,12 +1,21 @@
-"""The kinds of numeric field in a saved scaler, and the checks on each."""
+"""How a scaler declares the state that a file keeps of it, and the checks on that state.
 
-from collections.abc import Callable
+Names and meanings in a file are fixed for good, and docs/file-format.md lists them. When a
+scaler's attributes change, only the way from its fields to them does.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuscale.io.text import NON_FINITE
+from gpuscale.inputs.readers import host_array
+
+Values: TypeAlias = dict[str, Any]
+
+NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+"""JSON has no such numbers, so they are written as these strings."""
 
 
 class Range(NamedTuple):
@@ -24,23 +33,30 @@ SCALE = Range("positive and finite, or NaN", lambda x: ~(x <= 0) & ~np.isinf(x))
 COUNT = Range("finite and at least 0", lambda x: np.isfinite(x) & (x >= 0))
 
 
+def require(holds: Any, rule: str) -> None:
+    if not np.all(holds):
+        raise ValueError(rule)
+
+
 @dataclass(frozen=True)
 class Field:
     """One number for each feature, or rows of them, or null."""
 
     attribute: str | None
-    """Where the scaler keeps it. None leaves that to the schema's functions."""
-    range: Range
+    """Where the scaler keeps it. None leaves that to its `_extract` and `_restore`."""
+    range: Range = ANY
     needed: bool | str = False
     """Whether it may not be null, or the parameter that decides so."""
     is_table: bool = False
     nan_only_with: str | None = None
     """A field that must be NaN, if it is given, wherever this one is."""
 
+    def read(self, scaler: Any, attribute: str) -> Any:
+        """What to write for an attribute that is not None, in whatever form it was assigned."""
+        return getattr(scaler, attribute) if self.is_table else scaler._vector(attribute)
+
     def parse(self, name: str, value: Any, features: int) -> Any:
         """The checked array for a JSON value, or for an array about to be saved."""
-        if self.range is COUNT and type(value) in (int, float):
-            return self.parse(name, [value], 1)[0]
         rows = value if self.is_table else [value]
         if not (_is_list(rows) and all(_is_list(row) and len(row) == features for row in rows)):
             shape = "rows of " * self.is_table
@@ -61,14 +77,43 @@ class Field:
         return table if self.is_table else np.asarray(table[0])
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | np.ndarray) and len(value) > 0
+
+
+class OneOrEach(Field):
+    """One number that all features share, or one for each."""
+
+    def read(self, scaler: Any, attribute: str) -> Any:
+        value = getattr(scaler, attribute)
+        return host_array(value) if np.ndim(value) else host_array(value).item()
+
+    def parse(self, name: str, value: Any, features: int) -> Any:
+        if type(value) in (int, float):
+            return super().parse(name, [value], 1)[0]
+        return super().parse(name, value, features)
+
+
 class Switch(Field):
     """True or false, for all features together."""
 
     def parse(self, name: str, value: Any, features: int) -> bool:
-        if not isinstance(value, bool):
-            raise ValueError(f"{name!r} must be true or false")
-        return value
+        require(isinstance(value, bool), f"{name!r} must be true or false")
+        return bool(value)
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | np.ndarray) and len(value) > 0
+SAMPLES_SEEN = OneOrEach("n_samples_seen_", COUNT)
+
+
+class Stored:
+    """What a scaler declares in order to be saved. Its parameters need no declaration."""
+
+    _fields: ClassVar[Mapping[str, Field]] = {}
+    """The fitted state, by its names in a file."""
+
+    def _extract(self) -> Values:
+        """The fields that have no attribute of their own. Those left out are null."""
+        return {}
+
+    def _restore(self, values: Values) -> None:
+        """Check the loaded fields against each other, and set what follows from them."""
