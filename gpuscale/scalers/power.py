@@ -12,8 +12,9 @@ from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Power
 from gpuscale.private_apis import InvalidParameterError, StrOptions
 from gpuscale.scalers.base import Scaler
-from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, fit_offsets, low_part
+from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, OFFSET_FIELDS, fit_offsets, low_part
 from gpuscale.scalers.spread import is_constant
+from gpuscale.scalers.stored import FINITE, LOCATION, SIZE, Field, Switch, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.stats.power.curves import joined, plain, revised
 from gpuscale.stats.power.search import SAMPLE_ROWS, Search
@@ -23,6 +24,9 @@ from gpuscale.typing import Floats
 _SIDES = {"box-cox": 1, "yeo-johnson": 2}
 _GROUP_FEATURES = 1 << 15
 """Columns searched at once, since each takes about 1 kB however few the rows."""
+_CURVE_VECTORS = ("offset", "offset_low", "at_zero")
+_CURVE_TABLES = ("anchor", "anchor_low", "rate", "gain", "bias")
+_CURVE = _CURVE_VECTORS + _CURVE_TABLES
 
 
 class PowerTransformer(Scaler):
@@ -42,14 +46,7 @@ class PowerTransformer(Scaler):
     offset : float or "auto", default=0.0
         Added before Box-Cox. "auto" lifts a column with values <= 0 so that its minimum is 1, and
         leaves the others alone, as it does all columns under Yeo-Johnson.
-    copy : bool, default=True
-        False scales a writable float array in place.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to work. "auto" keeps CUDA data on its GPU, and moves host data only where it pays.
-    channel_axis : int, optional
-        The axis that holds the features. Required above 2-D.
-    columns : list of str, optional
-        The frame columns to scale. The others pass through, and the result is a frame.
+    {shared_parameters}
 
     Attributes
     ----------
@@ -58,8 +55,7 @@ class PowerTransformer(Scaler):
         deviation, as in scikit-learn.
     offset_ : ndarray of shape (n_features,)
         Each feature's offset; zero under Yeo-Johnson.
-    backend_ : {"cpu", "cuda"}
-        What ran the fit.
+    {shared_attributes}
 
     Notes
     -----
@@ -87,6 +83,17 @@ class PowerTransformer(Scaler):
     }
     _fit_cost = Cost.HEAVY
     _map_attributes = ("lambdas_", "offset_")
+    _fields: ClassVar = {
+        "lambdas": Field("lambdas_", FINITE, needed=True),
+        **OFFSET_FIELDS,
+        "largest_log": Field("_largest_log", SIZE),
+        **{
+            f"curve_{name}": Field(None, LOCATION, "standardize", is_table=name in _CURVE_TABLES)
+            for name in _CURVE
+        },
+        "curve_needs_float64": Switch(None, needed="standardize"),
+    }
+    _per_feature = ("lambdas", "_curve")
 
     _offset_low: Floats | float = 0.0
     _largest_log: Floats | float = 0.0
@@ -186,3 +193,24 @@ class PowerTransformer(Scaler):
             )
         with np.errstate(all="ignore"):
             return revised(self._curve, lambdas, offset, low)
+
+    def _extract(self) -> Values:
+        curve = self._curve
+        if curve is None:
+            return {}
+        shapes = dict.fromkeys(_CURVE_VECTORS, curve.offset.shape)
+        arrays = {
+            f"curve_{name}": np.full(
+                shapes.get(name, curve.rate.shape), getattr(curve, name), float
+            )
+            for name in _CURVE
+        }
+        return {**arrays, "curve_needs_float64": bool(curve.steep)}
+
+    def _restore(self, values: Values) -> None:
+        parts = {name: values[f"curve_{name}"] for name in _CURVE}
+        if all(part is not None for part in parts.values()):
+            sides = _SIDES[self.method]
+            rule = f"the curve of {self.method} must have {sides} row(s)"
+            require([len(parts[name]) == sides for name in _CURVE_TABLES], rule)
+            self._curve = Power(**parts, steep=bool(values["curve_needs_float64"]))
