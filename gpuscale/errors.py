@@ -2,27 +2,34 @@
 
 import inspect
 import warnings
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 
+@dataclass(eq=False)
 class BadColumnError(ValueError):
     """A column holds values that cannot be scaled.
 
-    Backends know a column by its position. A scaler that knows its name calls `named`. `line` is
-    what the user would call it: a column of transposed data is their row.
+    Backends know a column by its position. A scaler that knows its name calls `named`.
     """
 
-    def __init__(
-        self, column: int | str, problem: str, fix: str, line: Literal["column", "row"] = "column"
-    ) -> None:
-        super().__init__(column, problem, fix, line)
-        self.column, self.problem, self.fix, self.line = column, problem, fix, line
+    column: int | str
+    problem: str
+    fix: str
+    detail: str = ""
+    """Further advice, which a short report may leave out."""
+    line: Literal["column", "row"] = "column"
+    """What the user would call it: a column of transposed data is their row."""
+
+    def __post_init__(self) -> None:
+        self.args = astuple(self)  # An exception is pickled as a call with these.
 
     def __str__(self) -> str:
-        return f"Input X contains {self.problem} in {self.line} {self.column!r}. {self.fix}"
+        place = f"{self.line} {self.column!r}"
+        return f"Input X contains {self.problem} in {place}. {self.fix} {self.detail}".rstrip()
 
     def named(self, name: int | str) -> "BadColumnError":
-        return BadColumnError(name, self.problem, self.fix, self.line)
+        return replace(self, column=name)
 
 
 def warn(message: str) -> None:

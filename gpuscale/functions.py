@@ -360,7 +360,7 @@ def _naming_rows(transposed: bool) -> Iterator[None]:
     except BadColumnError as error:
         if not transposed:
             raise
-        raise BadColumnError(error.column, error.problem, error.fix, "row") from None
+        raise replace(error, line="row") from None
 
 
 def _validate(name: str, value: Any, constraint: Any) -> None:

@@ -41,6 +41,7 @@ from gpuscale.scalers.features import (
 )
 from gpuscale.scalers.plans import KeepsPlans, Plan
 from gpuscale.scalers.shared_docs import with_shared_entries
+from gpuscale.scalers.stored import Stored
 from gpuscale.sources.base import Source
 from gpuscale.streams.batches import Batches
 from gpuscale.streams.communicator import Communicator, TorchCommunicator
@@ -90,6 +91,7 @@ def takes_data(method: F) -> F:
 # `in_container` does the work of scikit-learn's wrapper, which cannot match columns by name.
 class Transformer(  # type: ignore[call-arg]
     KeepsPlans,
+    Stored,
     OneToOneFeatureMixin,
     TransformerMixin,
     BaseEstimator,

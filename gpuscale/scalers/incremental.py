@@ -4,8 +4,10 @@ from abc import abstractmethod
 from functools import partial
 from typing import Any, Self
 
+from gpuscale.inputs.base import Data, reshape_error
 from gpuscale.scalers.base import Scaler
 from gpuscale.sources.base import Source
+from gpuscale.streams.opening import open_input
 
 
 class IncrementalScaler(Scaler):
@@ -22,7 +24,7 @@ class IncrementalScaler(Scaler):
         Parameters
         ----------
         X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
-            The batch.
+            The batch. Give one feature as a series or a column, and one sample as a row.
         y : None
             Ignored.
 
@@ -31,4 +33,13 @@ class IncrementalScaler(Scaler):
         self
         """
         resume = hasattr(self, "n_samples_seen_")
-        return self._fit(X, y, partial(self._fit_source, resume=resume), resume=resume)
+        learn = partial(self._fit_source, resume=resume)
+        return self._fit(self._open_batch(X), y, learn, resume=resume)
+
+    def _open_batch(self, X: Any) -> Data:
+        """The X of `partial_fit`, whose columns are read as those of the batches before it."""
+        self._validate_params()
+        data = open_input(X, self._options())
+        if data.is_vector and not data.is_series:
+            raise reshape_error("1D")  # It is as likely to be one row as one feature.
+        return data
