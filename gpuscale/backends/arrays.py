@@ -32,7 +32,8 @@ def move(array: Array, gpu: int | None) -> Array:
     if home_of(array) == gpu:
         return array
     if gpu is None:
-        return array.get(order="A")
+        with array.device:  # CuPy would pack a strided array on the current GPU's stream.
+            return array.get(order="A")
     import cupy
 
     order = "F" if array.flags.f_contiguous else "C"

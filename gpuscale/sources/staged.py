@@ -1,5 +1,6 @@
 """Host blocks worked on by a GPU: uploaded once where they fit, streamed where they do not."""
 
+import math
 import mmap
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import backend_for
+from gpuscale.backends.pools import PrivatePools, private_pools
 from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source
 from gpuscale.sources.memory import MemorySource
@@ -23,12 +25,18 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 32 << 20
 SMALLEST_CHUNK_BYTES = 64 << 10
+"""Chunks shrink to this size before a GPU is found to have too little memory."""
+CHUNKS = 16
+"""Each call pins its own buffers, which is slower than copying, so they are a small share of X."""
+UNCUT_BYTES = 4 << 20
+"""A chunk this small is not cut further for the sake of that share."""
 
 
 def staged_source(block: np.ndarray, weights: np.ndarray | None, device_id: int) -> Source:
     """The rows of a host block, for a fit on the given GPU."""
-    streamed = ChunkedSource(block, weights, device_id)
-    return streamed if _is_mapped(block) else UploadedSource(block, weights, device_id, streamed)
+    pools = private_pools(device_id)
+    streamed = ChunkedSource(block, weights, pools)
+    return streamed if _is_mapped(block) else UploadedSource(block, weights, pools, streamed)
 
 
 def apply_staged(
@@ -36,6 +44,7 @@ def apply_staged(
 ) -> Flags:
     """`Backend.apply` from one host block to another, or to itself, on the given GPU."""
     backend, in_place, started = backend_for(device_id), np.may_share_memory(block, out), False
+    pools = private_pools(device_id)
 
     def apply(chunks: list[Index]) -> Flags:
         nonlocal started
@@ -45,7 +54,7 @@ def apply_staged(
                 "and X is now partly transformed."
             )
         flags = Flags.NONE
-        with lane(block, chunks) as up, lane(out, chunks) as down:
+        with lane(block, chunks, pools) as up, lane(out, chunks, pools) as down:
             # Being strict also runs the downloads to their end.
             for number, (x, z) in enumerate(zip(up.uploads(), down.downloads(), strict=True)):
                 # Taking the third buffer is what writes the first chunk back.
@@ -53,15 +62,15 @@ def apply_staged(
                 flags |= backend.apply(map, x, z, check)
         return flags
 
-    return _in_chunks(apply, block.shape, max(block.itemsize, out.itemsize), device_id)
+    return _in_chunks(apply, block.shape, max(block.itemsize, out.itemsize), pools)
 
 
 class ChunkedSource(StreamedSource):
     """Every pass carries the block across the bus again."""
 
-    def __init__(self, block: np.ndarray, weights: np.ndarray | None, device_id: int) -> None:
+    def __init__(self, block: np.ndarray, weights: np.ndarray | None, pools: PrivatePools) -> None:
         super().__init__()
-        self.block, self.weights, self.device_id = block, weights, device_id
+        self.block, self.weights, self.pools = block, weights, pools
 
     @property
     def backend_name(self) -> Literal["cpu", "cuda"]:
@@ -69,33 +78,30 @@ class ChunkedSource(StreamedSource):
 
     def reduce(self, op: Op[S]) -> S:
         def one_pass(chunks: list[Index]) -> S:
-            backend, total = backend_for(self.device_id), None
+            backend, total = backend_for(self.pools.gpu), None
             arrays = [self.block] if self.weights is None else [self.block, self.weights]
             with ExitStack() as stack:
-                uploads = [stack.enter_context(lane(array, chunks)).uploads() for array in arrays]
+                lanes = [stack.enter_context(lane(array, chunks, self.pools)) for array in arrays]
+                uploads = [each.uploads() for each in lanes]
                 for number, (block, *weights) in enumerate(zip(*uploads, strict=True)):
                     part = Part(backend, block, weights[0] if weights else None, (number,))
                     total = merged(total, op(part))
             assert total is not None
             return total
 
-        return _in_chunks(one_pass, self.block.shape, self.block.itemsize, self.device_id)
+        return _in_chunks(one_pass, self.block.shape, self.block.itemsize, self.pools)
 
     def _in_memory(self, block: np.ndarray) -> Source:
         # Streaming a sample that does not fit would only draw the same sample again.
-        return UploadedSource(block, None, self.device_id, super()._in_memory(block))
+        return UploadedSource(block, None, self.pools, super()._in_memory(block))
 
 
-class UploadedSource(Source):
-    """A copy of the block on the device, given up for `otherwise` if memory runs out."""
+class PooledSource(Source):
+    """Rows on a GPU, whose work space comes from private pools, as does that of their samples."""
 
-    def __init__(
-        self, block: np.ndarray, weights: np.ndarray | None, device_id: int, otherwise: Source
-    ) -> None:
-        self.block, self.weights, self.device_id = block, weights, device_id
-        self._otherwise = otherwise
-        self._whole: MemorySource | None = None
-        self._fits = True
+    def __init__(self, source: Source, pools: PrivatePools) -> None:
+        # In this order, so that the rows are back in the pools by the time those are emptied.
+        self._source, self._pools = source, pools
 
     @property
     def backend_name(self) -> Literal["cpu", "cuda"]:
@@ -108,46 +114,76 @@ class UploadedSource(Source):
         return self._ask(lambda source: source.quantiles(levels, center))
 
     def rows(self) -> int:
-        return row_count(self.block)
+        return self._ask(lambda source: source.rows())
 
     def subsample(self, values: int, random: np.random.RandomState) -> Source:
-        return self._ask(lambda source: source.subsample(values, random))
+        return self._pooled(self._ask(lambda source: source.subsample(values, random)))
 
     def survey(self, rows: int) -> tuple[Extrema, Source]:
-        return self._ask(lambda source: source.survey(rows))
+        extrema, sample = self._ask(lambda source: source.survey(rows))
+        return extrema, self._pooled(sample)
 
-    def _uploaded(self) -> MemorySource:
-        backend = backend_for(self.device_id)
-        return MemorySource(Part(backend, _upload(self.block), _upload(self.weights)))
+    def column_groups(self, features: int) -> list[tuple[slice, Source]]:
+        groups = self._ask(lambda source: source.column_groups(features))
+        return [(columns, self._pooled(group)) for columns, group in groups]
+
+    def _ask(self, question: Callable[[Source], T]) -> T:
+        with self._pools.in_use():
+            return question(self._source)
+
+    def _pooled(self, source: Source) -> Source:
+        return self if source is self._source else PooledSource(source, self._pools)
+
+
+class UploadedSource(PooledSource):
+    """A copy of the block on the device, given up for `otherwise` if memory runs out."""
+
+    def __init__(
+        self, block: np.ndarray, weights: np.ndarray | None, pools: PrivatePools, otherwise: Source
+    ) -> None:
+        super().__init__(otherwise, pools)
+        self.block, self.weights, self._otherwise = block, weights, otherwise
+        self._fits = True
+
+    def rows(self) -> int:
+        return row_count(self.block)
 
     def _ask(self, question: Callable[[Source], T]) -> T:
         if self._fits:
             try:
-                with cupy.cuda.Device(self.device_id):
-                    self._whole = self._whole or self._uploaded()
-                    return question(self._whole)
+                if self._source is self._otherwise:
+                    self._source = self._uploaded()
+                return super()._ask(question)
             except MemoryError:
-                self._whole, self._fits = None, False
+                self._source, self._fits = self._otherwise, False
         return question(self._otherwise)
 
+    def _uploaded(self) -> MemorySource:
+        pools = self._pools
+        with pools.in_use():
+            weights = None if self.weights is None else _upload(self.weights, pools)
+            return MemorySource(Part(backend_for(pools.gpu), _upload(self.block, pools), weights))
 
-def _upload(block: np.ndarray | None) -> Array | None:
-    if block is None:
-        return None
+
+def _upload(block: np.ndarray, pools: PrivatePools) -> Array:
     whole = cupy.empty(block.shape, block.dtype)
-    chunks = list(cut(block.shape, CHUNK_BYTES // block.itemsize))
-    with lane(block, chunks) as up:
+    chunks = list(cut(block.shape, _chunk_bytes(block.nbytes) // block.itemsize))
+    with lane(block, chunks, pools) as up:
         for index, chunk in zip(chunks, up.uploads(), strict=True):
             whole[index] = chunk
     return whole
 
 
+def _chunk_bytes(total: int) -> int:
+    return min(max(total // CHUNKS, UNCUT_BYTES), CHUNK_BYTES)
+
+
 def _in_chunks(
-    work: Callable[[list[Index]], T], shape: tuple[int, ...], itemsize: int, device_id: int
+    work: Callable[[list[Index]], T], shape: tuple[int, ...], itemsize: int, pools: PrivatePools
 ) -> T:
     """Do `work` on the largest chunks for which the device has memory."""
-    size = CHUNK_BYTES
-    with cupy.cuda.Device(device_id):
+    size = _chunk_bytes(math.prod(shape) * itemsize)
+    with pools.in_use():
         while True:
             try:
                 return work(list(cut(shape, size // itemsize)))
@@ -155,7 +191,7 @@ def _in_chunks(
                 size //= 4
                 if size < SMALLEST_CHUNK_BYTES:
                     raise MemoryError(
-                        f"GPU {device_id} has too little free memory even for small chunks of X. "
+                        f"GPU {pools.gpu} has too little free memory even for small chunks of X. "
                         "Free some, or use device='cpu'."
                     ) from error
 

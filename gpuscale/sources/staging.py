@@ -1,7 +1,7 @@
 """Moving a host block through a GPU in chunks.
 
 Two slots take turns. While threads fill one slot's pinned buffer, the other's is crossing the bus
-on a stream of its own or being worked on. The caller's device must be current.
+on a stream of its own or being worked on. The pools must be in use.
 """
 
 import math
@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 
+from gpuscale.backends.pools import PrivatePools
 from gpuscale.sources.pieces import Index, copy_rows
 from gpuscale.typing import Array
 
@@ -21,8 +21,8 @@ THREAD_BYTES = 1 << 20
 
 
 class _Slot:
-    def __init__(self, size: int, dtype: np.dtype[Any]) -> None:
-        self._pinned, self._device = cupyx.empty_pinned(size, dtype), cupy.empty(size, dtype)
+    def __init__(self, size: int, dtype: np.dtype[Any], pools: PrivatePools) -> None:
+        self._pinned, self._device = pools.pinned(size, dtype), cupy.empty(size, dtype)
         self.copied = cupy.cuda.Event(disable_timing=True)
         self.worked = cupy.cuda.Event(disable_timing=True)
         # The pool may have handed out memory that the current stream is still using.
@@ -36,9 +36,9 @@ class _Slot:
 class Lane:
     """Carries the chunks of one host block, in order, to the device or back from it."""
 
-    def __init__(self, block: np.ndarray, chunks: list[Index]) -> None:
+    def __init__(self, block: np.ndarray, chunks: list[Index], pools: PrivatePools) -> None:
         self._block, self._chunks = block, chunks
-        self._slots = [_Slot(block[chunks[0]].size, block.dtype) for _ in chunks[:2]]
+        self._slots = [_Slot(block[chunks[0]].size, block.dtype, pools) for _ in chunks[:2]]
         self.stream = cupy.cuda.Stream(non_blocking=True)
 
     def _chunk(self, number: int) -> tuple[_Slot, np.ndarray, np.ndarray, Array]:
@@ -84,9 +84,9 @@ class Lane:
 
 
 @contextmanager
-def lane(block: np.ndarray, chunks: list[Index]) -> Iterator[Lane]:
+def lane(block: np.ndarray, chunks: list[Index], pools: PrivatePools) -> Iterator[Lane]:
     """A lane whose buffers outlive its copies, even when the work between them fails."""
-    opened = Lane(block, chunks)
+    opened = Lane(block, chunks, pools)
     try:
         yield opened
     finally:
