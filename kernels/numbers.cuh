@@ -144,11 +144,12 @@ template <class Real> struct Column {
 };
 
 // What a map met: `Flags` in gpuscale/backends/base.py.
-enum Flag { BAD_INPUT = 1, NO_PREIMAGE = 2 };
+enum Flag { BAD_INPUT = 1, NO_PREIMAGE = 2, OVERFLOWED = 4 };
 
-// `report` is two words of pinned host memory, or null. One word a flag spares an atomic.
+// `report` is three words of pinned host memory, or null. One word a flag spares an atomic.
 __device__ inline void raise_flags(int* report, int flags) {
   if (!report) return;
   if (flags & BAD_INPUT) report[0] = BAD_INPUT;
   if (flags & NO_PREIMAGE) report[1] = NO_PREIMAGE;
+  if (flags & OVERFLOWED) report[2] = OVERFLOWED;
 }

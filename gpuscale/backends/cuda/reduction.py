@@ -28,14 +28,14 @@ def reduce_columns(
     statistic: Statistic, accumulator: str, block: Array, table: np.ndarray | None = None
 ) -> Floats:
     """One read of the block. Returns the merged partials as (doubles, features)."""
-    pack, batch = _batch_shape(block, statistic.lanes, statistic.values)
+    pack, batch = batch_shape(block, statistic.lanes, statistic.values)
     summarise = kernel(
         block.device.id, statistic.file, "summarise", accumulator, block.dtype, pack, batch
     )
     return _run(statistic, summarise, block, pack, batch, table)
 
 
-def _batch_shape(block: Array, lanes: int, values: int) -> tuple[int, int]:
+def batch_shape(block: Array, lanes: int, values: int) -> tuple[int, int]:
     """The values in a pack, and the packs in a batch."""
     pack = min(tuning.PACK_BYTES // block.itemsize, lanes)
     if not Geometry.of_block(block).takes_packs or block.data.ptr % (pack * block.itemsize):
@@ -49,7 +49,7 @@ def screen(map: Map, block: Array, report: int) -> None:
     offsets = None
     if map.needs_positive:
         offsets, _ = tables.on_device(map, FLOAT64, FLOAT64, device)
-    pack, batch = _batch_shape(block, lanes=4, values=16)
+    pack, batch = batch_shape(block, lanes=4, values=16)
     read = kernel(device, "screen.cu", "screen", block.dtype, pack, batch)
     threads = read.resident_blocks(tuning.THREADS) * tuning.THREADS
     layout = grid_layout(Geometry.of_block(block), pack, batch, threads)
