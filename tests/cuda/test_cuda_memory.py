@@ -49,7 +49,7 @@ def mapped(folder):
 
 CALLS = {
     "memory map": lambda folder: gs.RobustScaler(device="cuda").fit(mapped(folder)),
-    "sample": lambda _: gs.QuantileTransformer(subsample=20_000, device="cuda").fit(X),
+    "sample": lambda _: gs.QuantileTransformer(subsample=2000, device="cuda").fit(X),
     "weights": lambda _: gs.StandardScaler(device="cuda").fit(X, sample_weight=X[:, 0]),
     "batches": lambda _: gs.MinMaxScaler(device="cuda").fit_batches(np.array_split(X, 3)),
     "sparse": lambda _: gs.MaxAbsScaler(device="cuda").fit_transform(scipy.sparse.csr_array(X)),

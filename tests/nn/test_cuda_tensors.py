@@ -82,7 +82,7 @@ def test_uint8_images_cost_only_torchs_output(memory_format, cupy):
     before = torch.cuda.memory_allocated()
     with cupy.cuda.using_allocator(pool.malloc):
         Z = gs.StandardScaler(channel_axis=1).fit_transform(X)
-    assert pool.total_bytes() < Z.nbytes / 2
+    assert pool.total_bytes() == 0
     assert Z.nbytes <= torch.cuda.max_memory_allocated() - before < Z.nbytes + X.nbytes / 2
     assert Z.stride() == X.stride()
     spread, mean = torch.std_mean(X.double(), (0, 2, 3), correction=0, keepdim=True)
@@ -213,6 +213,29 @@ def test_a_captured_graph_follows_its_input_and_statistics(name, warm):
     captured.load_state_dict(layer.state_dict())
     graph.replay()
     assert_matches(z, method(x), name)
+
+
+def test_a_cropped_input_can_be_captured():
+    X = skewed("standard", (5, 3, 9, 9))
+    scaler = gs.StandardScaler(channel_axis=1).fit(X)
+    layer, static = scaler.to_torch().cuda(), torch.ones_like(X).cuda()
+    layer(static[:, :, 1:6, 2:7])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        z = layer(static[:, :, 1:6, 2:7])
+    static.copy_(X)
+    graph.replay()
+    assert_matches(z, scaler.transform(X[:, :, 1:6, 2:7]), "standard")
+
+
+@pytest.mark.parametrize("name", ["standard", "robust", "yeo-johnson"])
+def test_a_fit_takes_its_work_space_from_torch_and_returns_it(name, cupy):
+    X, pool = skewed(name, (400_000, 3)).cuda(), cupy.get_default_memory_pool()
+    reserved, allocated = pool.total_bytes(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    SCALERS[name]().fit(X)
+    assert pool.total_bytes() == reserved
+    assert torch.cuda.max_memory_allocated() > allocated == torch.cuda.memory_allocated()
 
 
 def test_from_a_fresh_thread():
