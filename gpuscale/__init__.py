@@ -13,7 +13,7 @@ from gpuscale.functions import (
     robust_scale,
     scale,
 )
-from gpuscale.io.conversion import from_sklearn
+from gpuscale.interop.from_sklearn import from_sklearn
 from gpuscale.io.files import load
 from gpuscale.scalers.log import LogTransformer
 from gpuscale.scalers.mad import MADScaler

@@ -1,1 +1,1 @@
-"""Fitted scalers to and from files, and from scikit-learn."""
+"""Fitted scalers to and from files."""

@@ -1,16 +1,16 @@
 """From a scaler to the JSON object of its file, and back."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from sklearn import config_context
 
-from gpuscale.inputs.readers import host_array
-from gpuscale.io.schema import COMMON_PARAMETERS, PAIR_PARAMETERS, SCHEMAS, Schema, Values
+import gpuscale
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
-from gpuscale.scalers.stored import COUNT, Field
+from gpuscale.scalers.stored import Stored, Values, require, with_tuples
 
 FORMAT = "gpuscale"
 VERSION = 1
@@ -19,29 +19,36 @@ _KEYS = ("format", "version", "scaler", "parameters", "output", "backend", "feat
 _NAME_LISTS = {"names": "feature_names_in_", "frame_columns": "_frame_columns"}
 
 
+def _exported_scalers() -> dict[str, type[Transformer]]:
+    exports = {name: getattr(gpuscale, name) for name in gpuscale.__all__}
+    return {
+        name: kind
+        for name, kind in exports.items()
+        if isinstance(kind, type) and issubclass(kind, Stored)
+    }
+
+
 def describe(scaler: Transformer) -> Values:
     """The document of a fitted scaler. Its numeric fields are NumPy arrays."""
     name, state = type(scaler).__name__, vars(scaler)
-    if name not in SCHEMAS or type(scaler) is not SCHEMAS[name].scaler:
+    if type(scaler) is not _exported_scalers().get(name):
         raise TypeError(f"{name} is a subclass, and a file holds no code: use pickle instead.")
-    schema = SCHEMAS[name]
-    scaler._map()  # Raises unless the scaler is fitted and its attributes agree.
-    extracted = schema.extract(scaler)
+    fitted = dict.fromkeys(scaler._fields) | scaler._extract()
+    for key, field in scaler._fields.items():
+        if field.attribute and state.get(field.attribute) is not None:
+            fitted[key] = field.read(scaler, field.attribute)
     return {
         "format": FORMAT,
         "version": VERSION,
         "scaler": name,
-        "parameters": {key: _plain(state[key]) for key in schema.parameters + COMMON_PARAMETERS},
+        "parameters": {key: _plain(value) for key, value in scaler.get_params(deep=False).items()},
         "output": state.get("_sklearn_output_config", {}).get("transform"),
         "backend": state.get("backend_"),
         "features": {
             "count": _plain(scaler._width()),
             **{key: _plain(state.get(attribute)) for key, attribute in _NAME_LISTS.items()},
         },
-        "fitted": {
-            key: _attribute(scaler, field) if field.attribute else extracted.get(key)
-            for key, field in schema.fields.items()
-        },
+        "fitted": fitted,
     }
 
 
@@ -58,16 +65,6 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"JSON cannot hold {value!r}: use numbers, and strings for names")
 
 
-def _attribute(scaler: Transformer, field: Field) -> Any:
-    name = str(field.attribute)
-    value = vars(scaler).get(name)
-    if value is None or field.is_table:
-        return value
-    if field.range is COUNT:
-        return host_array(value) if np.ndim(value) else _plain(value)
-    return scaler._vector(name)
-
-
 def rebuild(document: Any) -> Transformer:
     """The scaler that a document describes, once all of it has been checked."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -81,14 +78,16 @@ def rebuild(document: Any) -> Transformer:
             "gpuscale"
         )
     _require_keys(document, _KEYS, "it")
-    schema = SCHEMAS[_choice(document, "scaler", list(SCHEMAS))]
-    scaler = _with_parameters(schema, document["parameters"])
+    kinds = _exported_scalers()
+    scaler = _with_parameters(
+        kinds[_choice(document, "scaler", list(kinds))], document["parameters"]
+    )
     if output := _choice(document, "output", [None, "default", "pandas", "polars"]):
         scaler.set_output(transform=output)
     if backend := _choice(document, "backend", [None, "cpu", "cuda"]):
         scaler.backend_ = backend
     _restore_features(scaler, document["features"])
-    _restore_fit(scaler, schema, document["fitted"])
+    _restore_fit(scaler, document["fitted"])
     return scaler
 
 
@@ -107,10 +106,9 @@ def _choice(document: Values, key: str, options: list[Any]) -> Any:
     return document[key]
 
 
-def _with_parameters(schema: Schema, given: Any) -> Transformer:
-    _require_keys(given, schema.parameters + COMMON_PARAMETERS, "'parameters'")
-    pairs = {key: tuple(given[key]) for key in PAIR_PARAMETERS if isinstance(given.get(key), list)}
-    scaler = schema.scaler(**given | pairs)
+def _with_parameters(kind: type[Transformer], given: Any) -> Transformer:
+    _require_keys(given, inspect.signature(kind).parameters, "'parameters'")
+    scaler = kind(**with_tuples(kind, given))
     with config_context(skip_parameter_validation=False):
         scaler._validate_params()
     _require_names(scaler.columns, "columns", (str, int))
@@ -145,19 +143,22 @@ def _restore_features(scaler: Transformer, features: Any) -> None:
             setattr(scaler, attribute, np.array(features[key], dtype=object))
 
 
-def _restore_fit(scaler: Transformer, schema: Schema, fitted: Any) -> None:
-    _require_keys(fitted, schema.fields, "'fitted'")
-    values: Values = dict.fromkeys(schema.fields)
-    for name, field in schema.fields.items():
+def _restore_fit(scaler: Transformer, fitted: Any) -> None:
+    _require_keys(fitted, scaler._fields, "'fitted'")
+    values: Values = dict.fromkeys(scaler._fields)
+    for name, field in scaler._fields.items():
+        is_optional = isinstance(field.needed, str)
         if fitted[name] is not None:
             values[name] = field.parse(name, fitted[name], scaler.n_features_in_)
-            if field.attribute:
-                setattr(scaler, field.attribute, values[name])
-        elif getattr(scaler, field.needed) if isinstance(field.needed, str) else field.needed:
+        elif getattr(scaler, str(field.needed)) if is_optional else field.needed:
             raise ValueError(f"{name!r} is null, but the scaler needs it")
-    for name, field in schema.fields.items():
+        # As in scikit-learn, the attribute of an option that is switched off is None.
+        if field.attribute and (values[name] is not None or is_optional):
+            setattr(scaler, field.attribute, values[name])
+    for name, field in scaler._fields.items():
         value, other = values[name], values.get(field.nan_only_with or "")
-        if value is not None and other is not None and (np.isnan(value) > np.isnan(other)).any():
-            raise ValueError(f"{name!r} is NaN where {field.nan_only_with!r} is not")
+        if value is not None and other is not None:
+            rule = f"{name!r} is NaN where {field.nan_only_with!r} is not"
+            require(np.isnan(value) <= np.isnan(other), rule)
     with np.errstate(all="ignore"):
-        schema.restore(scaler, values)
+        scaler._restore(values)

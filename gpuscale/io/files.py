@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.backends.dispatch import cuda_problem, parse_device
 from gpuscale.io import text
-from gpuscale.io.document import FORMAT, describe, rebuild
+from gpuscale.io.document import describe, rebuild
 from gpuscale.scalers.base import Transformer
 
 
@@ -51,9 +51,8 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Transfor
     ...     load(f"{folder}/scaler.json").transform([3])
     array([0.25])
     """
-    file = Path(path)
     try:
-        scaler = rebuild(text.read(file, FORMAT))
+        scaler = rebuild(text.read(Path(path)))
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"Cannot load {os.fspath(path)!r}: {error}") from None
     kind, gpu = parse_device(scaler.device if device is None else device)

@@ -72,24 +72,15 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def read(path: Path, marker: str) -> Any:
-    """The file's JSON value. A file without `marker` in it is refused before it is parsed."""
+def read(path: Path) -> Any:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size > MAX_BYTES:
             raise _too_large()
         content = file.read(size)
-    if not content:
-        raise ValueError("it is empty")
     try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"it is not a {marker} file, nor any JSON text ({error})") from None
-    if f'"{marker}"' not in text:
-        raise ValueError(f'it is not a {marker} file, or it is truncated: it lacks "{marker}"')
-    if not text.rstrip().endswith("}"):
-        raise ValueError("it is truncated or not JSON: it does not end in a closing brace")
-    try:
-        return json.loads(text, object_pairs_hook=_object)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"it is truncated or not valid JSON ({error})") from None
+        return json.loads(content, object_pairs_hook=_object)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(
+            f"it is empty, truncated or not a gpuscale file, as it is not valid JSON ({error})"
+        ) from None

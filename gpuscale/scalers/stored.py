@@ -86,7 +86,7 @@ class OneOrEach(Field):
 
     def read(self, scaler: Any, attribute: str) -> Any:
         value = getattr(scaler, attribute)
-        return host_array(value) if np.ndim(value) else host_array(value).item()
+        return host_array(value) if np.ndim(value) else np.asarray(value).item()
 
     def parse(self, name: str, value: Any, features: int) -> Any:
         if type(value) in (int, float):
@@ -117,3 +117,12 @@ class Stored:
 
     def _restore(self, values: Values) -> None:
         """Check the loaded fields against each other, and set what follows from them."""
+
+
+def with_tuples(kind: Any, parameters: Values) -> Values:
+    """The parameters with tuples for lists, where the class takes tuples."""
+    constraints = kind._parameter_constraints
+    return {
+        name: tuple(value) if isinstance(value, list) and tuple in constraints[name] else value
+        for name, value in parameters.items()
+    }

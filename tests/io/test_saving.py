@@ -12,7 +12,6 @@ from sklearn.exceptions import NotFittedError
 
 import gpuscale as gs
 from gpuscale.io import text
-from gpuscale.io.schema import SCHEMAS
 from tests.io.samples import CASES, HARD, ORDINARY, public_attributes
 from tests.scripts import output_of
 
@@ -68,10 +67,11 @@ def test_round_trip_is_exact(name, path):
 
 def test_every_scaler_has_a_fixture_and_documented_fields():
     scalers = {name for name in gs.__all__ if isinstance(getattr(gs, name), type)}
-    assert scalers == set(SCHEMAS) == {type(scaler).__name__ for scaler, _ in CASES.values()}
+    assert scalers == {type(scaler).__name__ for scaler, _ in CASES.values()}
     page = DOCS.read_text(encoding="utf-8")
-    for schema in SCHEMAS.values():
-        assert [key for key in (*schema.parameters, *schema.fields) if f"`{key}`" not in page] == []
+    for scaler, _ in CASES.values():
+        keys = (*scaler.get_params(deep=False), *scaler._fields)
+        assert [key for key in keys if f"`{key}`" not in page] == []
 
 
 @pytest.mark.parametrize("kind", [gs.StandardScaler, gs.MinMaxScaler, gs.MaxAbsScaler])

@@ -1,5 +1,7 @@
 """Laws that hold on any data, tried on seeded random tables."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -41,15 +43,18 @@ def test_order_is_kept_and_the_inverse_returns(kind, X):
     assert_close(scaler.inverse_transform(Z), X, 1e-6 if kind is gs.PowerTransformer else 1e-12)
 
 
+def exact_spread(kind, values):
+    return AFFINE[kind]([Fraction(value) for value in values[~np.isnan(values)]])[1]
+
+
 @pytest.mark.parametrize("kind", [*AFFINE, gs.QuantileTransformer])
 @seeded
 @given(X=tables(), power=st.integers(-900, 900), offset=st.integers(-(2**30), 2**30))
 def test_unit_and_offset_do_not_matter(kind, X, power, offset):
-    scaler = make(kind)
-    Z = scaler.fit_transform(X)
+    Z = make(kind).fit_transform(X)
     moved = make(kind).fit_transform((X + offset * (kind is not gs.MaxAbsScaler)) * 2.0**power)
     # A column without spread keeps its unit.
-    spread = getattr(scaler, "scale_", np.zeros(X.shape[1])) != 1
+    spread = [kind not in AFFINE or exact_spread(kind, values) > 0 for values in X.T]
     assert_close(moved[:, spread], Z[:, spread])
 
 

@@ -8,17 +8,21 @@ import numpy as np
 from sklearn import preprocessing
 from sklearn.utils.validation import check_is_fitted
 
+import gpuscale
 from gpuscale.inputs.readers import host_array
-from gpuscale.io.schema import SCHEMAS
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.power import PowerTransformer
 from gpuscale.stats.power.curves import plain
 
-COUNTERPARTS = {
-    getattr(preprocessing, name): schema.scaler
-    for name, schema in SCHEMAS.items()
-    if hasattr(preprocessing, name)
-}
+_CLASSES = (
+    preprocessing.MinMaxScaler,
+    preprocessing.MaxAbsScaler,
+    preprocessing.StandardScaler,
+    preprocessing.RobustScaler,
+    preprocessing.Normalizer,
+    preprocessing.PowerTransformer,
+    preprocessing.QuantileTransformer,
+)
 _COPIED = (
     "n_features_in_",
     "feature_names_in_",
@@ -63,13 +67,15 @@ def from_sklearn(fitted: Any) -> Transformer:
     >>> from_sklearn(StandardScaler().fit([[8], [12]])).transform([[14]])
     array([[2.]])
     """
-    if type(fitted) not in COUNTERPARTS:
+    if type(fitted) not in _CLASSES:
         raise TypeError(
-            f"from_sklearn takes scikit-learn's {', '.join(c.__name__ for c in COUNTERPARTS)}, "
+            f"from_sklearn takes scikit-learn's {', '.join(c.__name__ for c in _CLASSES)}, "
             f"and no subclass. Got {type(fitted).__module__}.{type(fitted).__name__}."
         )
     check_is_fitted(fitted)
-    scaler = COUNTERPARTS[type(fitted)](**copy.deepcopy(fitted.get_params()))
+    scaler: Transformer = getattr(gpuscale, type(fitted).__name__)(
+        **copy.deepcopy(fitted.get_params())
+    )
     for name, value in vars(fitted).items():
         if name in _COPIED:
             setattr(scaler, name, copy.deepcopy(value, {id(fitted): scaler}))

@@ -1,0 +1,1 @@
+"""Fitted scalers to and from scikit-learn, and to ONNX through skl2onnx."""
