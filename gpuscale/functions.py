@@ -15,6 +15,7 @@ from gpuscale.inputs.base import SparseRule, reshape_error
 from gpuscale.inputs.readers import as_array
 from gpuscale.private_apis import Options, array_api, validate_parameter_constraints
 from gpuscale.scalers.base import Transformer
+from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.log import LogTransformer
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.maxabs import MaxAbsScaler
@@ -34,6 +35,7 @@ class _CscStandardScaler(StandardScaler):
         return replace(super()._sparse_rule(), formats=("csc",))
 
 
+@fill_docstring
 def scale(
     X: Any,
     *,
@@ -47,10 +49,7 @@ def scale(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     with_mean, with_std, copy, **params
         As in `StandardScaler`.
 
@@ -65,6 +64,7 @@ def scale(
     return _along(scaler.set_output(transform="default"), X, axis)
 
 
+@fill_docstring
 def minmax_scale(
     X: Any,
     feature_range: tuple[float, float] = (0, 1),
@@ -77,10 +77,7 @@ def minmax_scale(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     feature_range, copy, **params
         As in `MinMaxScaler`.
 
@@ -90,19 +87,16 @@ def minmax_scale(
     >>> minmax_scale([10, 15, 30], (-1, 1))
     array([-1. , -0.5,  1. ])
     """
-    scaler = MinMaxScaler(feature_range=feature_range, copy=copy, **params)
-    return _along(scaler, X, axis)
+    return _call(MinMaxScaler, **locals())
 
 
+@fill_docstring
 def maxabs_scale(X: Any, *, axis: int = 0, copy: bool = True, **params: Any) -> Any:
     """Divide each feature by its largest magnitude.
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     copy, **params
         As in `MaxAbsScaler`.
 
@@ -112,10 +106,10 @@ def maxabs_scale(X: Any, *, axis: int = 0, copy: bool = True, **params: Any) -> 
     >>> maxabs_scale([-8, 0, 2])
     array([-1.  ,  0.  ,  0.25])
     """
-    scaler = MaxAbsScaler(copy=copy, **params)
-    return _along(scaler, X, axis)
+    return _call(MaxAbsScaler, **locals())
 
 
+@fill_docstring
 def robust_scale(
     X: Any,
     *,
@@ -131,10 +125,7 @@ def robust_scale(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     with_centering, with_scaling, quantile_range, unit_variance, copy, **params
         As in `RobustScaler`.
 
@@ -144,17 +135,10 @@ def robust_scale(
     >>> robust_scale([1, 2, 3, 4, 100])
     array([-1. , -0.5,  0. ,  0.5, 48.5])
     """
-    scaler = RobustScaler(
-        with_centering=with_centering,
-        with_scaling=with_scaling,
-        quantile_range=quantile_range,
-        unit_variance=unit_variance,
-        copy=copy,
-        **params,
-    )
-    return _along(scaler, X, axis)
+    return _call(RobustScaler, **locals())
 
 
+@fill_docstring
 def mad_scale(
     X: Any,
     *,
@@ -169,10 +153,7 @@ def mad_scale(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     with_centering, with_scaling, unit_variance, copy, **params
         As in `MADScaler`.
 
@@ -182,16 +163,10 @@ def mad_scale(
     >>> mad_scale([1, 3, 5, 7, 105])
     array([-2., -1.,  0.,  1., 50.])
     """
-    scaler = MADScaler(
-        with_centering=with_centering,
-        with_scaling=with_scaling,
-        unit_variance=unit_variance,
-        copy=copy,
-        **params,
-    )
-    return _along(scaler, X, axis)
+    return _call(MADScaler, **locals())
 
 
+@fill_docstring
 def log_transform(
     X: Any,
     *,
@@ -205,10 +180,7 @@ def log_transform(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     offset, base, copy, **params
         As in `LogTransformer`.
 
@@ -218,10 +190,10 @@ def log_transform(
     >>> log_transform([0, 9, 99], base=10).round(6)
     array([0., 1., 2.])
     """
-    scaler = LogTransformer(offset=offset, base=base, copy=copy, **params)
-    return _along(scaler, X, axis)
+    return _call(LogTransformer, **locals())
 
 
+@fill_docstring
 def power_transform(
     X: Any,
     method: str = "yeo-johnson",
@@ -235,10 +207,7 @@ def power_transform(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     method, standardize, copy, **params
         As in `PowerTransformer`.
 
@@ -248,10 +217,10 @@ def power_transform(
     >>> power_transform([1, 10, 100], "box-cox").round(2) + 0
     array([-1.22,  0.  ,  1.22])
     """
-    scaler = PowerTransformer(method=method, standardize=standardize, copy=copy, **params)
-    return _along(scaler, X, axis)
+    return _call(PowerTransformer, **locals())
 
 
+@fill_docstring
 def quantile_transform(
     X: Any,
     *,
@@ -268,10 +237,7 @@ def quantile_transform(
 
     Parameters
     ----------
-    X : array, tensor, frame or sparse matrix
-        The data: 1-D, or 2-D with a row for each sample.
-    axis : {0, 1}, default=0
-        0 scales each column, and 1 each row.
+    {data_and_axis}
     n_quantiles, output_distribution, ignore_implicit_zeros, subsample, random_state, copy, **params
         As in `QuantileTransformer`.
 
@@ -281,16 +247,7 @@ def quantile_transform(
     >>> quantile_transform([1, 100, 10], n_quantiles=3)
     array([0. , 1. , 0.5])
     """
-    scaler = QuantileTransformer(
-        n_quantiles=n_quantiles,
-        output_distribution=output_distribution,
-        ignore_implicit_zeros=ignore_implicit_zeros,
-        subsample=subsample,
-        random_state=random_state,
-        copy=copy,
-        **params,
-    )
-    return _along(scaler, X, axis)
+    return _call(QuantileTransformer, **locals())
 
 
 def normalize(
@@ -343,6 +300,11 @@ def normalize(
 def _row_peaks(X: Any, scaler: Normalizer) -> Floats:
     """Each row's largest magnitude, or 1 for a row of zeros."""
     return MaxAbsScaler(device=scaler.device).fit(_transposed(scaler, X)).scale_
+
+
+def _call(kind: type[Transformer], X: Any, axis: int, params: dict[str, Any], **named: Any) -> Any:
+    """Takes a function's own arguments. Those that it names go to the class with the others."""
+    return _along(kind(**named, **params), X, axis)
 
 
 def _along(scaler: Transformer, X: Any, axis: int) -> Any:

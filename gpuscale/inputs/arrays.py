@@ -36,8 +36,7 @@ class Masked(Dense):
         np.copyto(array, array.dtype.type(np.nan), where=original.mask)
         super().__init__(original, options, array)
 
-    @property
-    def writable(self) -> bool:
+    def can_overwrite(self) -> bool:
         return False
 
     def new_output(self) -> tuple[Any, Array]:
@@ -76,10 +75,9 @@ class _Converted(Dense):
         self.stored_dtype = values.dtype
         super().__init__(original, options, numeric(values))
 
-    @property
-    def writable(self) -> bool:
+    def can_overwrite(self) -> bool:
         same = isinstance(self.original, np.ndarray) and self.stored_dtype == self.array.dtype
-        return same and super().writable
+        return same and super().can_overwrite()
 
     def _has_wide_integers(self) -> bool:
         # Python's integers become floats beside a float, or beyond 64 bits.

@@ -18,6 +18,20 @@ from gpuscale.maps import Map
 from gpuscale.sources.base import Source
 
 _NO_SCOPE = nullcontext()
+_WARNINGS = {
+    Flags.NO_PREIMAGE: (
+        "Some values in columns of the inverse-transformed data are NaN: they lie outside the "
+        "range that the transformation can produce."
+    ),
+    Flags.OVERFLOW: (
+        "Some finite values of X overflow the output's dtype, and have become infinite. Convert X "
+        "to a wider float dtype, if there is one."
+    ),
+}
+_OVERFLOW_IN_PLACE = (
+    "Some finite values of X would overflow its dtype and be lost, so X was left as it is. Convert "
+    "it to a wider float dtype, or pass copy=True to get infinity for them."
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,19 @@ class Data(ABC):
 
     @abstractmethod
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        """The work of `transform`. Its errors know a column by position, and it never warns."""
+        """The work of `transform`, with flags for what went wrong. Without `copy` it overwrites."""
+
+    def can_overwrite(self) -> bool:
+        """Whether the result may go in the user's own memory."""
+        return False
+
+    def screen(self, map: Map) -> Flags:
+        """For data that can be overwritten: the flags that stand against it. Writes nothing."""
+        raise NotImplementedError
+
+    def raise_for_bad_input(self, map: Map) -> None:
+        """Find the column behind `Flags.BAD_INPUT`, at the cost of a pass."""
+        self.source(Cost.LIGHT).check(map)
 
     def transform(self, map: Map, copy: bool = True, check: bool = True) -> Any:
         """The mapped data as the user's kind of object. This is the last use of the `Data`.
@@ -100,10 +126,19 @@ class Data(ABC):
         """
         try:
             with self.scope():
-                result, flags = self.apply(map, copy, check)
+                in_place = not copy and self.can_overwrite()
+                if in_place and check and (flags := self.screen(map)):
+                    if Flags.BAD_INPUT in flags:
+                        self.raise_for_bad_input(map)
+                    raise ValueError(_OVERFLOW_IN_PLACE)
+                result, flags = self.apply(map, not in_place, check)
+                if flags and Flags.BAD_INPUT in flags:
+                    self.raise_for_bad_input(map)
         except BadColumnError as error:
             raise with_name(error, self) from None
-        warn_of_no_preimage(flags)
+        if flags:
+            for flag in flags & ~Flags.BAD_INPUT:
+                warn(_WARNINGS[flag])
         return result
 
 
@@ -135,11 +170,3 @@ def with_name(error: BadColumnError, data: Data) -> BadColumnError:
     if labels is None or not isinstance(error.column, int) or labels[error.column] == error.column:
         return error
     return error.named(str(labels[error.column]))
-
-
-def warn_of_no_preimage(flags: Flags) -> None:
-    if flags and Flags.NO_PREIMAGE in flags:
-        warn(
-            "Some values in columns of the inverse-transformed data are NaN: they lie outside "
-            "the range that the transformation can produce."
-        )

@@ -11,7 +11,7 @@ from gpuscale.costs import Cost
 from gpuscale.floats import FLOAT64
 from gpuscale.inputs.base import Data, InputOptions, require_samples, reshape_error
 from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, may_be_coarse, witnesses
-from gpuscale.inputs.placement import apply_map, source_of
+from gpuscale.inputs.placement import apply_map, screen_map, source_of
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
@@ -43,7 +43,7 @@ def feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
 class Dense(Data):
     """An array. Other libraries' tensors subclass this, over a NumPy or CuPy view of themselves.
 
-    They override `result_dtype`, `writable`, `new_output` and `scope` as they need.
+    They override `result_dtype`, `can_overwrite`, `new_output` and `scope` as they need.
     """
 
     def __init__(self, original: Any, options: InputOptions, array: Array) -> None:
@@ -67,10 +67,10 @@ class Dense(Data):
     def result_dtype(self) -> np.dtype[Any]:
         return float_dtype(self.array.dtype)
 
-    @property
-    def writable(self) -> bool:
-        """Whether `copy=False` may overwrite `array`, and return `original`."""
+    def can_overwrite(self) -> bool:
         array = self.array
+        if self.result_dtype != array.dtype:
+            return False
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             return False
         # A broadcast array or a sliding window holds a value twice, and no flag says so.
@@ -100,10 +100,13 @@ class Dense(Data):
         weights = None if sample_weight is None else self._weights(sample_weight)
         return source_of(self.as_block(self.array), weights, self.options.device, cost)
 
+    def screen(self, map: Map) -> Flags:
+        return screen_map(map, self.as_block(self.array), self.options.device)
+
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
         block = self.as_block(array)
-        if not copy and self.result_dtype == array.dtype and self.writable:
+        if not copy:
             flags = apply_map(map, block, block, self.options.device, check)
             if array.ndim > 2 and not namespace(array).may_share_memory(block, array):
                 target = array.transpose(self.order)

@@ -50,8 +50,7 @@ class _Columns(Dense):
     def labels(self) -> list[Any] | None:
         return self.frame.columns
 
-    @property
-    def writable(self) -> bool:
+    def can_overwrite(self) -> bool:
         return False
 
     def _has_wide_integers(self) -> bool:
@@ -96,12 +95,16 @@ class Frame(_Columns):
         gathered = memory.owndata or not is_pandas or len(set(self.dtypes)) > 1
         if gathered and memory.writeable and self.array.dtype == self.result_dtype:
             out, block = self.array, self.as_block(self.array)
-            flags = apply_map(map, block, block, self.options.device, check, self._reread)
+            flags = apply_map(map, block, block, self.options.device, check)
         else:
             out, flags = super().apply(map, copy, check)
         if flags and Flags.NO_PREIMAGE in flags and self._narrow_columns():
             flags = self._invert_as_stored(map, self.as_block(out))
         return out, flags
+
+    def raise_for_bad_input(self, map: Map) -> None:
+        self.array = to_matrix(self.frame)[0]  # The result may have been written over it.
+        super().raise_for_bad_input(map)
 
     def _reread(self) -> Array:
         return self.as_block(to_matrix(self.frame)[0])

@@ -1,7 +1,5 @@
 """Runs a block where dispatch says, wherever the block lives."""
 
-from collections.abc import Callable
-
 from gpuscale.backends.arrays import beside, copy_into, home_of, move, namespace
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import backend_for, choose
@@ -25,37 +23,24 @@ def source_of(block: Array, weights: Array | None, device: str, cost: Cost) -> S
     return MemorySource(Part(backend_for(gpu), move(block, gpu), weights))
 
 
-def apply_map(
-    map: Map,
-    block: Array,
-    out: Array,
-    device: str,
-    check: bool,
-    reread: Callable[[], Array] | None = None,
-) -> Flags:
-    """Write the mapped block to `out`, which lives beside it, or is the block itself.
-
-    A block is checked before it is overwritten, unless `reread` can give its values again.
-    """
+def apply_map(map: Map, block: Array, out: Array, device: str, check: bool) -> Flags:
+    """Write the mapped block to `out`, which lives beside it, or is the block itself."""
     home = home_of(block)
     gpu = choose(device, home, block.nbytes, map.cost)
-    if check and out is block and reread is None:
-        _raise_for_bad_input(map, block, device)
     if gpu == home:
-        flags = backend_for(gpu).apply(map, block, out, check)
-    elif home is None and gpu is not None:
+        return backend_for(gpu).apply(map, block, out, check)
+    if home is None and gpu is not None:
         from gpuscale.sources.staged import apply_staged
 
-        flags = apply_staged(map, block, out, gpu, check)
-    else:
-        flags = _apply_away(map, move(block, gpu), out, check)
-    if flags and Flags.BAD_INPUT in flags:
-        _raise_for_bad_input(map, block if reread is None else reread(), device)
-    return flags
+        return apply_staged(map, block, out, gpu, check)
+    return _apply_away(map, move(block, gpu), out, check)
 
 
-def _raise_for_bad_input(map: Map, block: Array, device: str) -> None:
-    source_of(block, None, device, Cost.LIGHT).check(map)
+def screen_map(map: Map, block: Array, device: str) -> Flags:
+    """`Backend.screen`. Host data stays on the host, since a read costs less than a copy."""
+    home = home_of(block)
+    gpu = None if home is None else choose(device, home, block.nbytes, map.cost)
+    return backend_for(gpu).screen(map, move(block, gpu))
 
 
 def _apply_away(map: Map, block: Array, out: Array, check: bool) -> Flags:

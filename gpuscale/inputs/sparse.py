@@ -142,26 +142,32 @@ class Sparse(Data):
                 dense[run.coordinates()] = run.data
             yield dense[:, :, None]
 
+    def can_overwrite(self) -> bool:
+        block, (stored, is_view) = self._block, self._stored
+        keeps_format = COMPRESSED[not block.by_rows] in self.options.sparse.formats
+        is_own = is_view and block.indptr is stored.indptr and block.data is stored.data
+        return keeps_format and is_own and (block.xp is not np or block.data.flags.writeable)
+
+    def screen(self, map: Map) -> Flags:
+        block = self._block
+        return self.backend.apply(map, block, block.xp.empty_like(block.data)) & ~Flags.NO_PREIMAGE
+
+    def raise_for_bad_input(self, map: Map) -> None:
+        self.backend.check(map, self._block)
+
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         if not map.inverse:
             self._refuse_negatives()
-        block, formats = self._block, self.options.sparse.formats
-        if COMPRESSED[not block.by_rows] not in formats:
+        block = self._block
+        if not copy:
+            return self.original, self.backend.apply(map, block, block.data, check)
+        if COMPRESSED[not block.by_rows] not in self.options.sparse.formats:
             block = block.compressed(not block.by_rows)
-        stored, is_view = self._stored
-        shares_structure = is_view and block.indptr is stored.indptr
-        in_place = not copy and shares_structure and block.data is stored.data
-        in_place = in_place and (block.xp is not np or block.data.flags.writeable)
-        if check and in_place:
-            self.backend.check(map, block)
-        out = block.data if in_place else block.xp.empty_like(block.data)
+        out = block.xp.empty_like(block.data)
         flags = self.backend.apply(map, block, out, check)
-        if Flags.BAD_INPUT in flags:
-            self.backend.check(map, block)
-        if in_place:
-            return self.original, flags
         result = replace(block, data=out)
-        if shares_structure:
+        stored, is_view = self._stored
+        if is_view and block.indptr is stored.indptr:
             # Sorting or pruning the result must not disturb X.
             result = self.backend.with_own_structure(result)
         return self._container(_moved(result, self.home)), flags

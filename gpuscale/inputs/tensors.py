@@ -19,8 +19,7 @@ DLPACK_CUDA = (2, 13)
 class Foreign(Dense):
     """An array that is only read. It comes back as its own kind if it names an array namespace."""
 
-    @property
-    def writable(self) -> bool:
+    def can_overwrite(self) -> bool:
         return False
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:

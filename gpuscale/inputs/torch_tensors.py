@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from gpuscale.backends.base import Flags
+from gpuscale.backends.dispatch import require_cupy
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, as_torch, float_dtype, host_view
 from gpuscale.backends.torch.mapping import apply_once
 from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.tensors import require_cupy
 from gpuscale.maps import Map
 from gpuscale.typing import Array
 
@@ -36,10 +36,9 @@ class TorchTensor(Dense):
     def result_dtype(self) -> np.dtype[Any]:
         return NUMPY_DTYPES[self.float_dtype]
 
-    @property
-    def writable(self) -> bool:
+    def can_overwrite(self) -> bool:
         tensor = self.original
-        return not (tensor.requires_grad or tensor.is_neg()) and super().writable
+        return not (tensor.requires_grad or tensor.is_neg()) and super().can_overwrite()
 
     def scope(self) -> AbstractContextManager[Any]:
         tensor = self.original

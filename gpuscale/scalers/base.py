@@ -32,6 +32,7 @@ from gpuscale.inputs.matrix import apply_to_matrix
 from gpuscale.inputs.readers import as_array, host_array
 from gpuscale.maps import Map
 from gpuscale.private_apis import validate_parameter_constraints
+from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.features import (
     check_features,
     column_names,
@@ -40,7 +41,6 @@ from gpuscale.scalers.features import (
     wants_frame,
 )
 from gpuscale.scalers.plans import KeepsPlans, Plan
-from gpuscale.scalers.shared_docs import with_shared_entries
 from gpuscale.scalers.stored import Stored
 from gpuscale.sources.base import Source
 from gpuscale.streams.batches import Batches
@@ -126,7 +126,7 @@ class Transformer(  # type: ignore[call-arg]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.__doc__ = cls.__doc__ and with_shared_entries(cls.__doc__)
+        fill_docstring(cls)
 
     @abstractmethod
     def _fit_source(self, source: Source) -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""The docstring entries that every scaler has. A line with only a placeholder stands for them."""
+"""Entries that many docstrings share. A line with only a placeholder stands for them."""
 
 import re
 import textwrap
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _ENTRIES = {
     "shared_parameters": """\
@@ -16,9 +19,18 @@ columns : list of str, optional
     "shared_attributes": """\
 backend_ : {"cpu", "cuda"}
     What ran the fit.""",
+    "data_and_axis": """\
+X : array, tensor, frame or sparse matrix
+    The data: 1-D, or 2-D with a row for each sample.
+axis : {0, 1}, default=0
+    0 scales each column, and 1 each row.""",
 }
 _PLACEHOLDER = re.compile(rf"^( *)\{{({'|'.join(_ENTRIES)})\}}$", re.MULTILINE)
 
 
-def with_shared_entries(docstring: str) -> str:
-    return _PLACEHOLDER.sub(lambda line: textwrap.indent(_ENTRIES[line[2]], line[1]), docstring)
+def fill_docstring(documented: T) -> T:
+    """Replaces the placeholders in the docstring of a class or a function."""
+    documented.__doc__ = documented.__doc__ and _PLACEHOLDER.sub(
+        lambda line: textwrap.indent(_ENTRIES[line[2]], line[1]), documented.__doc__
+    )
+    return documented
