@@ -23,8 +23,6 @@ os.environ["CUPY_ACCELERATORS"] = ""  # CUB, too, ships as compiled device code
 _RUNTIME_FUNCTIONS = card.RUNTIME_FUNCTIONS | memory.RUNTIME_FUNCTIONS
 entry_points.replace(runtime_api, interception.watched(_RUNTIME_FUNCTIONS))
 entry_points.replace(driver_api, interception.watched(driver.DRIVER_FUNCTIONS))
-# CuPy's compiled code sizes its tables once, so it is told of every device. Python is not.
-runtime_api.getDeviceCount = lambda: card.visible_devices
 
 import cupy  # noqa: E402
 from cupy.cuda import thrust as thrust_api  # noqa: E402
@@ -32,6 +30,9 @@ from cupy.cuda import thrust as thrust_api  # noqa: E402
 from tests.emulator import compiler  # noqa: E402
 
 cupy.cuda.compiler._compile_module_with_cache = compiler.compile_module
+# CuPy sizes its pool and its tables once, so it is told of every device. Its callers are not.
+cupy.get_default_memory_pool().total_bytes()
+runtime_api.getDeviceCount = cupy.cuda.runtime.getDeviceCount = lambda: card.visible_devices
 cupy.cuda.set_allocator(None)  # a pool would hide overruns and reads of uninitialised memory
 thrust_api.sort, thrust_api.argsort, thrust_api.lexsort = (
     thrust.sort,

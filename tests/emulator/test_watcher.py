@@ -262,3 +262,9 @@ def test_a_problem_that_is_not_taken_fails_and_the_pool_goes_off_again(emulator)
     with pytest.raises(AssertionError, match=r"race: .* test_watcher.py:\d+"), watching():
         read_of_another_streams_result(correct=False)
     assert not isinstance(cupy.empty(1).data.mem, cupy.cuda.memory.PooledMemory)
+
+
+def test_each_device_has_its_own_part_of_the_pool(two_devices, watcher):
+    with cupy.cuda.Device(1):
+        cupy.empty(1)
+    assert cupy.empty(1).device.id == 0
