@@ -1,34 +1,80 @@
 """A checksum of a block's values, whose total ignores the order and batching of the rows."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from gpuscale.backends.arrays import beside, namespace
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.threads import run
-from gpuscale.sources.pieces import CACHED_VALUES, Index, cut
+from gpuscale.backends.cpu.tiles import HUGE_TILE
+from gpuscale.backends.sparse.block import Run, SparseBlock
+from gpuscale.floats import fits_float32
+from gpuscale.sources.pieces import Index, cut
 from gpuscale.typing import Array
 
-MODULUS = 1 << 64
+MODULUS = 1 << 32
 DEVICE_VALUES = 1 << 22
-_HALF = np.uint64(32)
+"""Values hashed at once on a GPU, which bounds the temporaries."""
 
 
-def checksum(block: Array) -> int:
-    """The sum, modulo 2**64, of a hash of every value and its column, whatever the dtype."""
-    xp = namespace(block)
-    pieces = list(cut(block.shape, CACHED_VALUES // 2 if xp is np else DEVICE_VALUES))
-    odd = np.random.default_rng(0).integers(MODULUS, size=(block.shape[1], 1), dtype=np.uint64) | 1
+def checksum(block: Array | SparseBlock) -> int:
+    """The sum, modulo 2**32, of a hash of every value and its column, whatever the dtype.
 
-    def hash_sum(index: Index) -> int:
-        bits = block[index].astype(xp.float64).view(xp.uint64)
-        # Round numbers differ only in high bits: folded down, the product spreads them.
-        bits ^= bits >> _HALF
-        bits *= factors[: len(bits), :, : bits.shape[2]]
-        # A linear hash would miss changes that cancel, as integer jitter and sign flips do.
-        bits *= bits >> _HALF
-        return int(bits.sum())
+    Zero hashes to zero, so a sparse block has the checksum of its dense form.
+    """
+    values = block.data if isinstance(block, SparseBlock) else block
+    xp = namespace(values)
+    size, each = (HUGE_TILE, run) if xp is np else (DEVICE_VALUES, map)
 
-    with beside(block):
-        # Laid out like a piece, because broadcasting over short rows is slow.
-        factors = xp.empty_like(block[pieces[0]], xp.uint64)
-        factors[...] = xp.asarray(odd)
-        return sum((run if xp is np else map)(hash_sum, pieces)) % MODULUS
+    def hash_lines(lines: Run) -> int:
+        piece, _ = block.cut(lines)
+        if piece.by_rows:
+            return _hash_sum(piece.data, factors.take(piece.indices))
+        return _hash_sum(piece.data, piece.per_entry(factors[slice(*lines)]))
+
+    def hash_rows(index: Index) -> int:
+        piece = block[index].transpose(order)
+        return _hash_sum(piece, factors[tuple(map(slice, piece.shape))])
+
+    with beside(values):
+        factors = xp.asarray(_column_factors(block.shape[1]))
+        if isinstance(block, SparseBlock):
+            return sum(each(hash_lines, block.runs(size))) % MODULUS
+        pieces = list(cut(block.shape, size))
+        # NumPy is fastest on operands of one shape, with their axes in the order of memory.
+        order = sorted(range(3), key=lambda axis: -abs(block.strides[axis]))
+        factors = xp.broadcast_to(factors[:, None], block[pieces[0]].shape).transpose(order).copy()
+        return sum(each(hash_rows, pieces)) % MODULUS
+
+
+@lru_cache(maxsize=1)
+def _column_factors(features: int) -> np.ndarray:
+    """Odd numbers, since multiplying by an even one would lose a value's highest bit."""
+    return np.random.default_rng(0).integers(MODULUS, size=features, dtype=np.uint32) | 1
+
+
+def _hash_sum(values: Array, factors: Array) -> int:
+    xp, shape = namespace(values), (2, *values.shape)
+    bits, spare = scratch("hash", shape, np.uint32) if xp is np else xp.empty(shape, np.uint32)
+    keys = _keys(values, spare, bits)
+    # Round numbers differ only in their high bits: copied down, the product spreads them.
+    xp.right_shift(keys, 16, out=bits)
+    bits ^= keys
+    bits *= factors
+    # A linear hash would miss changes that cancel, as integer jitter and sign flips do.
+    bits *= xp.right_shift(bits, 16, out=spare)
+    return int(bits.sum(dtype=np.uint32))
+
+
+def _keys(values: Array, out: Array, spare: Array) -> Array:
+    """The bits of each value as a float32, mixed with those that float32 drops."""
+    if values.dtype == np.float32:
+        return values.view(np.uint32)
+    out.view(np.float32)[...] = values
+    if not fits_float32(values.dtype):
+        # The last 29 bits of a float64, which are zero for a value that float32 holds.
+        spare[...] = values.astype(np.float64, copy=False).view(np.uint64)
+        spare <<= 3
+        out ^= spare
+    return out

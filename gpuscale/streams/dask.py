@@ -64,7 +64,7 @@ class _Lazy(Stream):
         return TaskTree(self._blocks())
 
     def run(self, one_pass: Pass) -> PassResult | None:
-        return self._tree.reduce(partial(one_pass.over, join=False))
+        return self._tree.reduce(partial(one_pass.over, are_blocks=True))
 
     def set_schema(self, schema: Schema) -> None:
         if schema.n_features != self.n_features:

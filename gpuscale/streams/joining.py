@@ -1,32 +1,85 @@
-"""Joining small batches, so that an op is called once for many of them."""
+"""Joining small batches, so that an op is called once for many of them.
+
+A buffer holds copies, because a loader may write its next batch over the last one. It takes
+blocks of one dtype and device, and must be used in the scope of their `Data`.
+"""
+
+from dataclasses import replace
+
+import numpy as np
 
 from gpuscale.backends.arrays import beside, home_of, namespace
+from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.sources.pieces import copy_rows, row_count
 from gpuscale.typing import Array
 
 
-class RowBuffer:
-    """Copies of blocks of one dtype and device, as the rows of one row-major block."""
+def size_of(block: Array | SparseBlock) -> int:
+    """The room that a block takes in a buffer: its stored values, and one a row if it is sparse."""
+    return len(block.data) + block.shape[0] if isinstance(block, SparseBlock) else int(block.size)
 
-    def __init__(self, like: Array, values: int) -> None:
+
+def kind_of(block: Array | SparseBlock) -> tuple[object, ...]:
+    """Blocks can be joined if they agree in this."""
+    values = block.data if isinstance(block, SparseBlock) else block
+    return values is block, values.dtype, home_of(values)
+
+
+class DenseBuffer:
+    """Joins blocks as the rows of one row-major block."""
+
+    def __init__(self, like: Array, capacity: int) -> None:
+        self.kind, self.size = kind_of(like), 0
         features = like.shape[1]
         with beside(like):
-            self._array = namespace(like).empty((values // features, features), like.dtype)
-        self.rows = 0
-
-    def suits(self, block: Array) -> bool:
-        return block.dtype == self._array.dtype and home_of(block) == home_of(self._array)
-
-    def has_room(self, block: Array) -> bool:
-        return self.rows + row_count(block) <= len(self._array)
+            self._matrix = namespace(like).empty((capacity // features, features), like.dtype)
 
     def append(self, block: Array) -> None:
         outer, features, inner = block.shape
-        start, self.rows = self.rows, self.rows + outer * inner
-        place = self._array[start : self.rows].reshape(outer, inner, features)
+        start = self.size // features
+        place = self._matrix[start : start + row_count(block)].reshape(outer, inner, features)
         copy_rows(place.transpose(0, 2, 1), block)
+        self.size += block.size
+
+    def append_matrix(self, matrix: np.ndarray) -> bool:
+        """`append` for host rows that were not read as a block. False if they do not fit."""
+        start = self.size // self._matrix.shape[1]
+        place = self._matrix[start : start + len(matrix)]
+        if place.shape != matrix.shape or place.dtype != matrix.dtype:
+            return False
+        place[...] = matrix
+        self.size += matrix.size
+        return True
 
     def take(self) -> Array:
         """Empty the buffer. The block of its rows is valid until the next `append`."""
-        rows, self.rows = self.rows, 0
-        return self._array[:rows, :, None]
+        rows, self.size = self.size // self._matrix.shape[1], 0
+        return self._matrix[:rows, :, None]
+
+
+class SparseBuffer:
+    """Joins sparse blocks as the rows of one CSR block."""
+
+    def __init__(self, like: SparseBlock) -> None:
+        self.kind, self.size = kind_of(like), 0
+        self._blocks: list[SparseBlock] = []
+
+    def append(self, block: SparseBlock) -> None:
+        block = block.compressed(by_rows=True)
+        copies = {name: getattr(block, name).copy() for name in ("data", "indices", "indptr")}
+        self._blocks.append(replace(block, **copies))
+        self.size += size_of(block)
+
+    def take(self) -> SparseBlock:
+        """Empty the buffer."""
+        blocks, self._blocks, self.size = self._blocks, [], 0
+        first, join = blocks[0], blocks[0].xp.concatenate
+        indices = join([block.indices for block in blocks])
+        lengths = join([first.indptr[:1], *(b.indptr[1:] - b.indptr[:-1] for b in blocks)])
+        return replace(
+            first,
+            data=join([block.data for block in blocks]),
+            indices=indices,
+            indptr=lengths.cumsum(dtype=indices.dtype),
+            shape=(len(lengths) - 1, first.shape[1]),
+        )

@@ -1,22 +1,27 @@
 """One pass over batches: each is read like any other input, then joined and summarised."""
 
-from collections.abc import Iterable, Sized
+import sys
+from collections.abc import Iterable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from gpuscale.backends.pools import sharing_pools
+from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Data, InputOptions, with_name
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.placement import source_of
 from gpuscale.inputs.readers import read
-from gpuscale.inputs.sparse import Sparse
-from gpuscale.sources.base import Op, Part, Source
+from gpuscale.sources.base import Op, Part
 from gpuscale.sources.pieces import row_count
 from gpuscale.sources.streamed import merged
 from gpuscale.streams.checksum import MODULUS, checksum
-from gpuscale.streams.joining import RowBuffer
+from gpuscale.streams.joining import DenseBuffer, SparseBuffer, kind_of, size_of
 from gpuscale.streams.schema import Schema
 from gpuscale.typing import Array
 
@@ -70,15 +75,20 @@ class Pass:
     cost: Cost
     is_first: bool
 
-    def over(self, batches: Iterable[Any], shard: int, join: bool = True) -> PassResult | None:
-        """None if there are no rows. `shard` numbers these batches among those read elsewhere."""
-        joined_values = ONE_PASS_JOINED_VALUES if self.options.one_pass else JOINED_VALUES
-        reducer = _Reducer(self, shard, joined_values if join else 0)
+    def over(
+        self, batches: Iterable[Any], shard: int, are_blocks: bool = False
+    ) -> PassResult | None:
+        """None if there are no rows. `shard` numbers these batches among those read elsewhere.
+
+        `are_blocks` says that they were cut from one array or frame: each is then large enough
+        by itself, and a 1-D one is plainly a feature.
+        """
+        reducer = _Reducer(self, shard, are_blocks)
         try:
-            for batch in batches:
-                if not is_empty(batch, self.options):
-                    reducer.add(read(batch, self.options))
-            return reducer.finish()
+            with sharing_pools():
+                for batch in batches:
+                    reducer.add(batch)
+                return reducer.finish()
         except BadColumnError as error:
             raise (with_name(error, reducer.latest) if reducer.latest else error) from None
 
@@ -87,64 +97,110 @@ class Pass:
         summary = self.op(replace(part, position=position + part.position))
         # A fit of several passes is right only if they all see the same values.
         check = 0 if self.options.one_pass else checksum(block)
-        return PassResult(summary, row_count(block), check, part.backend.name == "cuda")
+        rows = block.shape[0] if isinstance(block, SparseBlock) else row_count(block)
+        return PassResult(summary, rows, check, part.backend.name == "cuda")
 
 
 class _Reducer:
     """The running result of a pass, and the small batches that wait to be summarised."""
 
-    def __init__(self, one_pass: Pass, shard: int, joined_values: int) -> None:
-        self._pass, self._shard, self._joined_values = one_pass, shard, joined_values
+    def __init__(self, one_pass: Pass, shard: int, are_blocks: bool) -> None:
+        self._pass, self._options = one_pass, one_pass.options
+        self._shard, self._are_blocks = shard, are_blocks
+        self._capacity = ONE_PASS_JOINED_VALUES if self._options.one_pass else JOINED_VALUES
         self.latest: Data | None = None
         self._schema: Schema | None = None
         self._result: PassResult | None = None
         self._parts = 0
-        self._waiting: tuple[RowBuffer, Data] | None = None
+        self._waiting: tuple[DenseBuffer | SparseBuffer, Data] | None = None
         """With a batch whose scope, which is its GPU and stream, the buffer is used in."""
+        self._matrices: DenseBuffer | None = None
+        """The buffer, while the batches are NumPy matrices that tell nothing new when read."""
 
-    def add(self, data: Data) -> None:
-        self.latest = data
-        suspects = data.suspect_integers() if self._pass.is_first else {}
-        self._schema = merged(self._schema, Schema.of(data, suspects))
-        if isinstance(data, Dense):
-            with data.scope():
-                block = data.as_block(data.array)
-            self._add_block(block, data)
-        elif isinstance(data, Sparse) and not self._pass.options.one_pass:
-            for block in data.dense_runs(JOINED_VALUES // 2):
-                self._add_block(block, data)
-        else:
-            with data.scope():
-                self._reduce(data.source(self._pass.cost))
+    def add(self, batch: Any) -> None:
+        batch = _host_view(batch)
+        is_matrix = type(batch) is np.ndarray and batch.ndim == 2
+        # Reading a batch of a few hundred rows takes many times as long as copying it.
+        if is_matrix and self._matrices and self._matrices.append_matrix(batch):
+            return
+        if isinstance(batch, Mapping):
+            raise TypeError(
+                f"A batch is a mapping with the keys {list(batch)}. Pick the one to scale: "
+                "fit_batches(lambda: (batch[key] for batch in loader))."
+            )
+        if is_empty(batch, self._options):
+            return
+        self._matrices = None
+        data = self._read(batch)
+        with data.scope():
+            is_dense = isinstance(data, Dense)
+            block = (
+                data.as_block(data.array) if is_dense else data.source(self._pass.cost).part.block
+            )
+        if not is_dense and not self._options.one_pass:
+            for run in data.dense_runs(JOINED_VALUES // 2):
+                self._reduce(run, data)
+            return
+        # Summarising a sparse block takes time for each feature, however few values it stores.
+        capacity = self._capacity if is_dense else max(JOINED_VALUES // 2, 4 * data.n_features)
+        if self._are_blocks or 4 * size_of(block) >= capacity:
+            self._reduce(block, data)
+            return
+        buffer = self._join(block, data, capacity)
+        if is_matrix and data.axis == 1 and not self._schema.suspects:
+            self._matrices = buffer
 
     def finish(self) -> PassResult | None:
         self._flush()
         return self._result and replace(self._result, schema=self._schema)
 
-    def _add_block(self, block: Array, data: Data) -> None:
-        if 4 * block.size >= self._joined_values:
-            self._reduce_block(block, data)
-            return
-        if not (self._waiting and self._waiting[0].suits(block)):
+    def _read(self, batch: Any) -> Data:
+        data = self.latest = read(batch, self._options)
+        if data.is_vector and not (data.is_series or self._are_blocks):
+            raise ValueError(
+                "A batch is a 1D array, which may be one row or one feature. Reshape it with "
+                "x[None] if it is a row, or with x[:, None] if it is a feature."
+            )
+        # One batch that clears a column of suspicion clears it for all.
+        is_open = self._pass.is_first and (self._schema is None or self._schema.suspects)
+        suspects = data.suspect_integers() if is_open else {}
+        self._schema = merged(self._schema, Schema.of(data, suspects))
+        return data
+
+    def _join(self, block: Array, data: Data, capacity: int) -> DenseBuffer | SparseBuffer:
+        if not self._waiting or self._waiting[0].kind != kind_of(block):
             self._flush()
             with data.scope():
-                self._waiting = RowBuffer(block, self._joined_values), data
+                new = SparseBuffer(block) if data.is_sparse else DenseBuffer(block, capacity)
+            self._waiting = new, data
         buffer, _ = self._waiting
-        if not buffer.has_room(block):
+        if buffer.size + size_of(block) > capacity:
             self._flush()
         with data.scope():
             buffer.append(block)
+        return buffer
 
     def _flush(self) -> None:
-        if self._waiting and self._waiting[0].rows:
+        if self._waiting and self._waiting[0].size:
             buffer, data = self._waiting
-            self._reduce_block(buffer.take(), data)
+            with data.scope():
+                block = buffer.take()
+            self._reduce(block, data)
 
-    def _reduce_block(self, block: Array, data: Data) -> None:
-        with data.scope():
-            self._reduce(source_of(block, None, self._pass.options.device, self._pass.cost))
-
-    def _reduce(self, source: Source) -> None:
+    def _reduce(self, block: Array, data: Data) -> None:
         summarise = partial(self._pass.summarise, (self._shard, self._parts))
-        self._result = merged(self._result, source.reduce(summarise))
-        self._parts += 1
+        with data.scope():
+            if isinstance(block, SparseBlock):
+                result = summarise(Part(data.backend, block))
+            else:
+                source = source_of(block, None, self._options.device, self._pass.cost)
+                result = source.reduce(summarise)
+        self._result, self._parts = merged(self._result, result), self._parts + 1
+
+
+def _host_view(batch: Any) -> Any:
+    """A torch tensor on the host as a NumPy array, where it can be one; else the batch itself."""
+    if type(batch) is getattr(sys.modules.get("torch"), "Tensor", None) and not batch.is_cuda:
+        with suppress(TypeError, RuntimeError):
+            return batch.numpy()
+    return batch

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
 import gpuscale as gs
 from gpuscale.streams import passes, progress
@@ -57,7 +58,7 @@ KINDS = {
     "lists": np.ndarray.tolist,
     "masked": np.ma.masked_invalid,
     "float16": lambda rows: rows.astype(np.float16),
-    "vector": lambda rows: rows[:, 0],
+    "series": lambda rows: pd.Series(rows[:, 0]),
 }
 
 
@@ -112,6 +113,15 @@ def test_batches_on_the_device_and_on_the_host(cupy, scaler):
     assert result.backend_ == "cuda"
 
 
+def test_small_sparse_batches_are_joined_whatever_their_format_and_dtype():
+    matrix = scipy.sparse.random_array((900, 50), density=0.1, format="csr", rng=0, dtype="f4")
+    batches = [matrix[start : start + 30] for start in range(0, 900, 30)]
+    batches[3], batches[7] = batches[3].tocsc(), batches[7].astype(float)
+    batches[9], batches[11] = batches[9].toarray(), batches[11].tocoo()
+    for scaler in gs.MaxAbsScaler(), gs.RobustScaler(with_centering=False, quantile_range=(5, 97)):
+        assert_same_fit(clone(scaler).fit_batches(batches), scaler.fit(matrix.astype(float)))
+
+
 def test_a_loader_may_reuse_its_buffer():
     def batches():
         buffer = np.empty((100, 6))
@@ -163,6 +173,20 @@ def test_one_changed_value_is_an_error(scaler, count):
         scaler().fit_batches(batches)
 
 
+def test_a_power_fit_with_nothing_to_search_takes_a_generator():
+    scaler = gs.PowerTransformer(lambdas=0.5, standardize=False)
+    assert_same_fit(clone(scaler).fit_batches(iter([X[:9], X[9:50]])), scaler.fit(X[:50]))
+
+
+def test_a_scaler_cannot_make_more_passes_than_it_declares():
+    class Mistaken(gs.RobustScaler):
+        def _fits_in_one_pass(self):
+            return True
+
+    with pytest.raises(RuntimeError, match="declared one pass"):
+        Mistaken().fit_batches([X])
+
+
 def test_a_function_that_returns_a_spent_iterator_is_an_error():
     batches = iter([X])
     with pytest.raises(ValueError, match="80000 rows, then 0"):
@@ -183,6 +207,8 @@ def interrupted():
         (X[:5].tolist(), TypeError, "list of numbers"),
         ("data.parquet", TypeError, "Got str"),
         ([{"image": X}], TypeError, "'image'"),
+        (list(X[:5]), ValueError, "one row or one feature"),
+        ([X[:5], X[5]], ValueError, "one row or one feature"),
         ([], ValueError, "0 sample"),
         ([X[:0], []], ValueError, "0 sample"),
         ([X[:5], X[:5, :0]], ValueError, "0 feature"),
@@ -203,7 +229,7 @@ def test_a_failure_is_clear_and_leaves_the_earlier_fit(scaler, batches, error, m
 def test_normalizer_checks_its_batches():
     assert fitted(gs.Normalizer().fit_batches([X[:5, :3]])) == {"n_features_in_": 3}
     with pytest.raises(ValueError, match="Reshape"):
-        gs.Normalizer().fit_batches([X[:5, 0]])
+        gs.Normalizer().fit_batches([pd.Series(X[:5, 0])])
 
 
 def test_partial_fit_continues_a_fit_from_batches():
@@ -212,7 +238,11 @@ def test_partial_fit_continues_a_fit_from_batches():
 
 
 def test_an_empty_arrow_array_is_skipped():
-    batches = [pa.array([1.0, 4.0]), pa.array([], pa.float64()), pa.chunked_array([[9.0]])]
+    batches = [
+        pa.chunked_array([[1.0, 4.0]]),
+        pa.array([], pa.float64()),
+        pa.chunked_array([[9.0]]),
+    ]
     assert_array_equal(gs.RobustScaler().fit_batches(batches).center_, [4])
 
 

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import scipy.sparse
 
 from gpuscale.backends.arrays import move
+from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.streams.checksum import MODULUS, checksum
 
 
@@ -21,3 +23,16 @@ def test_checksum_ignores_order_batching_layout_dtype_and_device(device):
 def test_checksum_sees_changes_that_cancel(changed):
     original = np.array([[1.0, 6], [3, 8]])
     assert checksum(np.array(changed, float)[:, :, None]) != checksum(original[:, :, None])
+
+
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_a_sparse_block_has_the_checksum_of_its_dense_form(format):
+    X = scipy.sparse.random_array((40, 7), density=0.3, format=format, rng=0)
+    block = SparseBlock(np, X.data, X.indices, X.indptr, X.shape, format == "csr")
+    assert checksum(block) == checksum(X.toarray()[:, :, None])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_redrawn_small_integers_never_collide(dtype):
+    draws = np.random.default_rng(0).integers(0, 8, (2000, 500, 2, 1)).astype(dtype)
+    assert len(set(map(checksum, draws))) == len(draws)

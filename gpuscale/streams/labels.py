@@ -1,0 +1,110 @@
+"""Tells the features in a batch from the labels that come with them.
+
+A tuple or list of arrays may be features with labels, but also several sequences or images, or one
+array for each feature, as torch collates rows that are lists. To take its first item for the
+features would then lose the other rows or features in silence.
+"""
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+from gpuscale.inputs.base import InputOptions
+
+_TAKE_FIRST = "fit_batches(lambda: (batch[0] for batch in loader))"
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is an array, tensor or frame of any library."""
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def without_labels(batch: Any, options: InputOptions, is_collated: bool) -> Any:
+    """The x of an (x, y), and any other batch as it is.
+
+    `is_collated` says that torch's default collate stacked each field of the samples.
+    """
+    if not (isinstance(batch, tuple | list) and batch):
+        return batch
+    first, *others = batch
+    if isinstance(first, Number):
+        raise TypeError(
+            "A batch is a list of numbers, which may be one row or one feature. For a list of "
+            "rows call fit; give batches of one feature as arrays of shape (n, 1)."
+        )
+    if isinstance(first, tuple | list):
+        if _holds_arrays(first):
+            raise TypeError(
+                "A batch holds a list of arrays, which may be its rows or its features. Join "
+                "them into one array, or have the dataset give each sample as an array."
+            )
+        return batch
+    if not (is_array(first) or isinstance(first, Mapping)):
+        return batch
+    is_record = hasattr(batch, "_fields") or (is_collated and len(batch) == 2)
+    for other in others:
+        if _may_be_features(other, first, options) and not (
+            _is_unlike(other, first, options, is_pair=isinstance(batch, tuple) and len(batch) == 2)
+            or (is_record and len(_shape(first)) > 1)
+        ):
+            raise TypeError(
+                f"A batch is a {type(batch).__name__} of {len(batch)} items that look alike, so "
+                f"it is unclear whether they are features with labels, more rows, or more "
+                f"features. To fit to the first alone, call {_TAKE_FIRST}. To fit to them all, "
+                "concatenate or stack each batch into one array."
+            )
+    return first
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    first = items[0] if items else None
+    return _holds_arrays(first) if isinstance(first, tuple | list) else is_array(first)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def _names(value: Any) -> set[Any] | None:
+    """The columns of a frame or mapping."""
+    if isinstance(value, Mapping):
+        return set(value)
+    for attribute in ("column_names", "columns"):  # Arrow's `columns` are the values.
+        if hasattr(type(value), attribute):
+            return set(getattr(value, attribute))
+    return None
+
+
+def _feature_axis(ndim: int, options: InputOptions) -> int:
+    return (1 if options.channel_axis is None else options.channel_axis) % ndim
+
+
+def _may_be_features(other: Any, first: Any, options: InputOptions) -> bool:
+    """Whether `other` could be read as a batch with the features of `first`."""
+    names, other_names = _names(first), _names(other)
+    if names is not None and other_names is not None:
+        chosen = options.columns if isinstance(options.columns, tuple) else None
+        return set(chosen) <= other_names if chosen else names == other_names
+    shape, other_shape = _shape(first), _shape(other)
+    if not is_array(other) or isinstance(first, Mapping) or len(shape) != len(other_shape):
+        return False
+    axis = _feature_axis(len(shape), options) if len(shape) > 1 else None
+    return axis is None or shape[axis] == other_shape[axis]
+
+
+def _is_unlike(other: Any, first: Any, options: InputOptions, is_pair: bool) -> bool:
+    """Whether `other` has an entry for each sample, and differs as masks and targets do."""
+    shape, other_shape = _shape(first), _shape(other)
+    if len(shape) < 2 or _names(other) is not None:
+        return False
+    samples = int(_feature_axis(len(shape), options) == 0)
+    if shape[samples] != other_shape[samples]:
+        return False
+    is_mask = _is_float(first) and not _is_float(other)
+    return is_mask or _names(first) is not None or (is_pair and shape != other_shape)
+
+
+def _is_float(array: Any) -> bool:
+    return "float" in str(getattr(array, "dtype", "float"))
