@@ -81,11 +81,11 @@ class PoolHook(cupy.cuda.MemoryHook):
     def alloc_postprocess(self, mem_ptr, **_):
         _pool_allocations.add(mem_ptr)
 
-    def malloc_postprocess(self, device_id, mem_size, mem_ptr, **_):
+    def malloc_postprocess(self, mem_size, mem_ptr, **_):
         if mem_ptr:
             ctypes.memset(mem_ptr, memory.POISON, mem_size)
             stream = card.stream_of(cupy.cuda.get_current_stream().ptr)
-            block = add(Block(mem_ptr, mem_size, device_id, stream))
+            block = add(Block(mem_ptr, mem_size, memory.device_of(mem_ptr), stream))
             if self.observer:
                 self.observer.taken_from_pool(block)
 

@@ -266,5 +266,5 @@ def test_a_problem_that_is_not_taken_fails_and_the_pool_goes_off_again(emulator)
 
 def test_each_device_has_its_own_part_of_the_pool(two_devices, watcher):
     with cupy.cuda.Device(1):
-        cupy.empty(1)
-    assert cupy.empty(1).device.id == 0
+        cupy.ones(1)
+    assert cupy.ones(1).device.id == 0
