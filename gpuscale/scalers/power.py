@@ -138,6 +138,9 @@ class PowerTransformer(Scaler):
     def _fits_in_one_pass(self) -> bool:
         return self.lambdas is not None and not self.standardize
 
+    def _learns_from_values(self) -> bool:
+        return not self._fits_in_one_pass() or self.offset == "auto"
+
     def _given_lambdas(self, features: int) -> Floats:
         given = host_array(self.lambdas)
         if np.ndim(self.lambdas) and len(given) != features:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -64,10 +66,35 @@ def test_tiles_and_layouts_add_up_to_each_column_alone(shift):
     np.testing.assert_array_equal(X, before)
 
 
-def test_thread_count_changes_no_bit(monkeypatch):
-    block = np.random.default_rng(0).normal(size=(100_000, 3, 1))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_thread_count_changes_no_bit(dtype, monkeypatch):
+    block = np.random.default_rng(0).normal(size=(300_000, 3, 1)).astype(dtype)
     results = []
     for threads in ("1", "2"):
         monkeypatch.setenv("OMP_NUM_THREADS", threads)
-        results.append(power_sums(block, probe_for([0, 0], 1, 1, 3)))
+        results.append(power_sums(block, replace(probe_for([0, 0], 1, 1, 3), precise=False)))
     np.testing.assert_equal(vars(results[0]), vars(results[1]))
+
+
+@pytest.mark.parametrize("rate", [0, 0.9, 1.2, -4])
+@pytest.mark.parametrize("spread", [1e-3, 1])
+@pytest.mark.parametrize("anchors", [[5], [0, 0], [3, 2]], ids=str)
+def test_float32_arithmetic_agrees_with_float64(anchors, spread, rate):
+    random = np.random.default_rng(1)
+    X = anchors[0] + spread * random.uniform(-4, 4, (5003, 3, 1))
+    X = np.where(random.random(X.shape) < 0.05, np.nan, X).astype(np.float32)
+    probe = probe_for(anchors, rate, 0.6 / spread, 3)
+    got, want = power_sums(X, replace(probe, precise=False)), power_sums(X, probe)
+    np.testing.assert_array_equal(got.count, want.count)
+    assert (got.squares != want.squares).any()
+    for k in range(POWER_TERMS):
+        room = 3e-7 * 4**k * np.maximum(want.count, abs(want.squares[0]))
+        assert (abs(got.values[k] - want.values[k]) <= room).all()
+        assert (abs(got.squares[k] - want.squares[k]) <= room).all()
+
+
+def test_few_close_values_are_summed_in_float64():
+    block = np.resize(np.float32([10, 11, 11, 12, 13]), (5000, 1, 1))
+    probe = probe_for([11], 2, 4, 1)
+    got, want = power_sums(block, replace(probe, precise=False)), power_sums(block, probe)
+    np.testing.assert_equal(vars(got), vars(want))

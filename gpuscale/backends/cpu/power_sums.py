@@ -1,130 +1,238 @@
-"""`PowerSums` in float64, from dot products of a few powers.
+"""`PowerSums` from dot products of a few powers of each value.
 
-Tiles give the sums of u**k * v**j for k < POWER_TERMS and j < 3, and the Taylor coefficients are
-worked out from a strip's totals. Where |rate * u| stays small over a tile, g is a short series
-in u, so v = u**POWER_TERMS gives the moments that it needs. Elsewhere v = expm1(rate * u), and
-the sums are divided by the rate as series.
+With u and g as in `PowerProbe`, a tile gives the sums of u**k * v**j for k < POWER_TERMS and
+j < 3, and the Taylor coefficients are worked out from a strip's totals. What v is depends on
+how large |rate * u| gets in the tile's column:
+
+- gentle: g is a short series in u, so v = u**POWER_TERMS gives every moment that it needs;
+- steep: v = expm1(rate * u), and the sums are divided by the rate, as series.
+
+Tiles are worked on as (features, rows), in float32 where the probe allows it. Their sums are
+added up in float64.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 from math import factorial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuscale.backends.cpu.ops import NumpyOps, keep_where
-from gpuscale.backends.cpu.tiles import MEDIUM_TILE, Cut, Strip, arrange, summarise
-from gpuscale.formulas import Picker, log_ratio
+from gpuscale.backends.cpu.ops import keep_where
+from gpuscale.backends.cpu.scratch import scratch
+from gpuscale.backends.cpu.tiles import (
+    LONG_RUN,
+    Cut,
+    Strip,
+    arrange,
+    float_for,
+    summarise,
+    take_rows,
+)
+from gpuscale.floats import FLOAT32, FLOAT64, split
 from gpuscale.summaries import POWER_TERMS, PowerProbe, PowerSums
 from gpuscale.typing import Floats
 
-_GENTLE = 0.25
+_GENTLE = {FLOAT32: 1.0, FLOAT64: 0.25}
 """Up to this |rate * u| the moments are enough; above it, division by the rate loses little."""
-_NARROW = 16.0
-"""From this stretch, the rounding of a ratio near 1 would show in its logarithm."""
+_NEAR_ONE = {FLOAT32: 0.12, FLOAT64: 0.004}
+"""Where most ratios are this near 1, their rounding would show in the logarithms."""
+_TIED_NEAR_ONE = 0.4
+"""The same for float32 on a column of few distinct values, whose roundings do not average out."""
+_FLOAT32_LOGS = 60.0
+"""Float32 holds bases and ratios whose logarithms are within this, with digits to spare."""
+_TILE_BYTES = 3 << 18
+"""Of each of a tile's eight arrays. With smaller ones, threads queue for the GIL."""
 _FEW_FEATURES = 32
 """In a tile, where there are rows enough to fill it: the dot products are then long."""
-_DOT_LENGTH = 512
-"""Pieces this short stay in cache, and are so many that NumPy releases the GIL for them.
+_DOT_BYTES = 2048
+"""Dot products are taken in pieces, which stay in cache and keep float32 sums short.
 
 BLAS would also split a long one among threads, and the sum would depend on their number.
 """
+_CACHE_LINE = 64
+
+BySide: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Takes a row of a `_Table` and room for a tile; gives each value the entry of its side."""
+
+
+class _Table(NamedTuple):
+    """A probe in the precision of the arithmetic. Rows are (sides or 1, features, 1)."""
+
+    offset: np.ndarray
+    offset_low: np.ndarray
+    anchor: np.ndarray
+    anchor_low: np.ndarray
+    base: np.ndarray
+    stretch: np.ndarray
+    rate: np.ndarray
 
 
 def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
     (block,) = arrange(block)
-    cut = Cut(MEDIUM_TILE, max(_FEW_FEATURES, MEDIUM_TILE * block.shape[1] // block.size))
-    sums = summarise(partial(_strip_series, block, probe), block, cut=cut)
+    base = (probe.anchor + probe.offset) + probe.offset_low
+    sample = _spaced_values(block)
+    precision = FLOAT64 if probe.precise else float_for(block.dtype)
+    if precision == FLOAT32 and not _suits_float32(sample, probe, base):
+        precision = FLOAT64
+    offset = split(probe.offset[None], probe.offset_low, precision)
+    rows = *offset, *split(probe.anchor, 0.0, precision), base, probe.stretch, probe.rate
+    table = _Table(*(row.astype(precision, copy=False)[..., None] for row in rows))
+    narrow = _mostly_within(sample, probe.anchor, base * _NEAR_ONE[precision])
+    values = _TILE_BYTES // precision.itemsize
+    cut = Cut(values, max(_FEW_FEATURES, values * block.shape[1] // block.size))
+    sums = summarise(partial(_strip_series, block, table, narrow), block, cut=cut)
     return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])
 
 
-def _strip_series(block: np.ndarray, probe: PowerProbe, strip: Strip) -> Floats:
+def _spaced_values(block: np.ndarray) -> Floats:
+    """(rows, features): a few evenly spaced rows, by which to choose the arithmetic."""
+    rows = block.shape[0] * block.shape[2]
+    count = min(rows // 16 + 1, 64)
+    return take_rows(block, np.arange(count) * rows // count)[..., 0].astype(FLOAT64, copy=False)
+
+
+def _suits_float32(sample: Floats, probe: PowerProbe, base: Floats) -> bool:
+    if np.fmax(abs(np.log(base)), 1 / probe.stretch).max() > _FLOAT32_LOGS:
+        return False
+    ordered = np.sort(sample[:, _mostly_within(sample, probe.anchor, base * _TIED_NEAR_ONE)], 0)
+    repeats = (ordered[1:] == ordered[:-1]).sum(axis=0)
+    return not (2 * repeats > (ordered == ordered).sum(axis=0)).any()
+
+
+def _mostly_within(x: Floats, anchor: Floats, distance: Floats) -> np.ndarray:
+    """The columns in which most values lie within that distance of their side's anchor."""
+    far = abs(x - anchor[0]) > distance[0]
+    if len(anchor) == 2:
+        far = np.where(x < 0, abs(x + anchor[1]) > distance[1], far)
+    return np.asarray(2 * far.sum(axis=0) <= (x == x).sum(axis=0))
+
+
+def _strip_series(block: np.ndarray, table: _Table, narrow: np.ndarray, strip: Strip) -> Floats:
     """The fields of `PowerSums`, stacked."""
-    rate = probe.rate[:, strip.features]
-    gentle, steep = reduce(
-        np.add, (_tile_sums(tile, probe, strip.features) for tile in strip.tiles(block))
-    )
+    table = _Table(*(row[:, strip.features] for row in table))
+    tile_sums = partial(_tile_sums, table, bool(narrow[strip.features].any()))
+    gentle, steep = reduce(np.add, map(tile_sums, strip.tiles(block)))
+    rate = table.rate[..., 0].astype(FLOAT64)
     moments = gentle.reshape(-1, *rate.shape)[1:]
     values, squares = _from_moments(moments, rate) + _from_growth(steep, rate)
     return np.concatenate([gentle[0, :2] + steep[0, :2], values, squares])
 
 
-def _tile_sums(tile: np.ndarray, probe: PowerProbe, columns: slice) -> Floats:
+def _tile_sums(table: _Table, narrow: bool, tile: np.ndarray) -> Floats:
     """(gentle or steep, j, k, sides, features)"""
-    rate = probe.rate[:, columns]
-    x = np.moveaxis(tile, 2, 0).astype(np.float64, order="C").reshape(rate.shape[1], -1)
-    members = [x >= 0, x < 0] if len(rate) == 2 else [x == x]
-    pick = NumpyOps().picker(members[1]) if len(rate) == 2 else lambda _, only: only
-    powers = np.empty((POWER_TERMS - 1, *x.shape))
-    u = _logs(x, members, pick, probe, columns, out=powers[0])
-    for k in range(1, len(powers)):
+    sides, features, _ = table.rate.shape
+    precision, rows = table.rate.dtype, tile.size // features
+    pieces, length = _pieces(rows, precision)
+    arrays = scratch("packed", (POWER_TERMS + 3, features, pieces * length), precision)
+    # A side's weight is 1 on its values and 0 elsewhere: both u**0 and v**0.
+    x, powers, factors = arrays[0], arrays[POWER_TERMS:0:-1], arrays[POWER_TERMS:]
+    u, (weight, once, twice) = powers[1], factors
+    by_feature = tile.transpose(2, 0, 1, 3)
+    x[:, :rows].reshape(by_feature.shape)[...] = by_feature
+    x[:, rows:] = x[:, :1]  # Padding that is quick to work on, and that no side will count.
+
+    members = scratch("mask", (sides, *x.shape), bool)
+    if sides == 1:
+        np.equal(x, x, out=members[0])
+    else:
+        np.greater_equal(x, 0, out=members[0])
+        np.less(x, 0, out=members[1])
+        np.abs(x, out=x)
+    by_side = _side_picker(members, room=weight)
+    _logs(x, table, narrow, by_side, out=u, room=powers[2:])
+    if np.count_nonzero(members) < x.size:
+        keep_where(members[0] | members[-1], u)  # NaN becomes zero, which adds to no sum.
+    members[..., rows:], u[:, rows:] = False, 0
+    for k in range(2, POWER_TERMS):
         np.multiply(powers[k - 1], u, out=powers[k])
 
-    gentle = abs(rate) * np.sqrt(powers[1].max(axis=1)) <= _GENTLE
+    gentle = abs(table.rate[..., 0]) * np.sqrt(powers[2].max(axis=1)) <= _GENTLE[precision]
     if not gentle.all():
-        np.multiply(u, pick(rate[-1, :, None], rate[0, :, None]), out=x)
-        np.exp(x, out=x)
-        x -= 1
-    sums = np.empty((2, 3, POWER_TERMS, *rate.shape))
-    factors = np.empty((3, *x.shape))
-    weight, once, twice = factors
-    for side, member in enumerate(members):
-        mild = gentle[side]
+        _expm1(np.multiply(u, by_side(table.rate, x), out=x), room=once)
+    sums = np.empty((2, 3, POWER_TERMS, sides, features))
+    for side, mild in enumerate(gentle):
         v = np.multiply(powers[-1], u, out=once) if mild.any() else x
         if mild.any() and not mild.all():
             np.copyto(v, x, where=~mild[:, None])
-        weight[...] = member
-        np.square(np.multiply(weight, v, out=once), out=twice)
-        found = _products(powers, factors)
+        weight[...] = members[side]
+        if sides == 2 or v is x:
+            np.multiply(weight, v, out=once)
+        np.square(once, out=twice)
+        found = _products(powers, factors, pieces)
         sums[:, :, :, side] = np.where(np.array([mild, ~mild])[:, None, None], found, 0.0)
     return sums
 
 
-def _logs(
-    x: Floats,
-    members: list[np.ndarray],
-    pick: Picker,
-    probe: PowerProbe,
-    columns: slice,
-    out: Floats,
-) -> Floats:
-    """u, at the cost of x. It is zero, and so adds to no sum, where x is NaN."""
-    offset, low = probe.offset[columns, None], probe.offset_low[columns, None]
-    anchors, stretches = probe.anchor[:, columns, None], probe.stretch[:, columns, None]
-    bases = (anchors + offset) + low
+def _pieces(rows: int, precision: np.dtype) -> tuple[int, int]:
+    """The number and length of the dot products. Long ones take whole cache lines."""
+    pieces = -(-rows * precision.itemsize // _DOT_BYTES)
+    unit = _CACHE_LINE // precision.itemsize if rows >= LONG_RUN else 1
+    return pieces, -(-rows // (pieces * unit)) * unit
+
+
+def _side_picker(members: np.ndarray, room: np.ndarray) -> BySide:
+    """Picks by masking bits: np.where would branch on every value, and mispredict."""
+    integers = f"i{room.itemsize}"
+    negative = room.view(integers)
     if len(members) == 2:
-        np.abs(x, out=x)
-    gap = x - pick(anchors[-1], anchors[0]) if stretches.max() > _NARROW else None
-    for part in (offset, low):
-        if part.any():
-            x += part
-    if gap is not None:
-        x = log_ratio(NumpyOps(), x, gap, pick(bases[-1], bases[0]))
+        np.negative(members[1].view(np.int8), out=negative)
+
+    def by_side(row: np.ndarray, out: np.ndarray) -> np.ndarray:
+        bits, picked = row.view(integers), out.view(integers)
+        if len(row) == 1 or not np.count_nonzero(difference := bits[0] ^ bits[1]):
+            return np.asarray(row[0])
+        np.bitwise_and(negative, difference, out=picked)
+        picked ^= bits[0]
+        return out
+
+    return by_side
+
+
+def _logs(
+    a: np.ndarray, table: _Table, narrow: bool, by_side: BySide, out: np.ndarray, room: np.ndarray
+) -> None:
+    """Write u to `out`. Overwrites `a` and the three arrays of `room`."""
+    base, excess, spare = by_side(table.base, room[0]), room[1], room[2]
+    if narrow:
+        np.subtract(a, by_side(table.anchor, excess), out=excess)
+        if np.count_nonzero(table.anchor_low):
+            excess -= by_side(table.anchor_low, spare)
+        excess /= base
+    for part in (table.offset, table.offset_low):
+        if np.count_nonzero(part):
+            a += part[0]
+    ratio = np.divide(a, base, out=a) if np.count_nonzero(table.base != 1) else a
+    np.log(ratio, out=out)
+    if narrow:
+        # The excess is ratio - 1 with the digits that the ratio has lost: add their effect.
+        excess += np.subtract(1, ratio, out=spare)
+        excess /= ratio.clip(1, np.inf, out=spare)
+        out += excess
+    out *= by_side(table.stretch, spare)
+
+
+def _expm1(t: np.ndarray, room: np.ndarray) -> None:
+    """In place. Without AVX-512 NumPy's own is slow, so it is made from exp."""
+    if t.dtype == FLOAT64:
+        np.exp(t, out=t)
+        t -= 1
     else:
-        if (bases != 1).any():
-            x /= pick(bases[-1], bases[0])
-        np.log(x, out=x)
-    np.multiply(x, pick(stretches[-1], stretches[0]), out=out)
-    if sum(map(np.count_nonzero, members)) < x.size:
-        keep_where(members[0] | members[-1], out)
-    return out
+        # Float32 has no digits to lose in subtracting 1: expm1(t) = (exp(t) + 1) tanh(t / 2).
+        np.tanh(np.multiply(t, 0.5, out=room), out=room)
+        np.exp(t, out=t)
+        t += 1
+        t *= room
 
 
-def _products(powers: Floats, factors: Floats) -> Floats:
-    """(j, k, features): the sums of factor j times u**k."""
-    whole = powers.shape[-1] - powers.shape[-1] % _DOT_LENGTH
-    dots = _dots(powers[..., None, whole:], factors[..., None, whole:])
-    if whole:
-        shape = powers.shape[1], -1, _DOT_LENGTH
-        dots += _dots(*(each[..., :whole].reshape(len(each), *shape) for each in (powers, factors)))
-    # Pairwise, because the variance may cancel these sums' leading digits.
-    return np.concatenate([factors.sum(axis=-1)[:, None], dots], axis=1)
-
-
-def _dots(powers: Floats, factors: Floats) -> Floats:
-    """Both are (rows, features, pieces, length). All dots of one piece are taken together."""
-    a, b = powers.transpose(1, 2, 0, 3), factors.transpose(1, 2, 0, 3)
-    dots: Floats = np.vecdot(a[:, :, None], b[:, :, :, None], order="C")
-    return dots.sum(axis=1).transpose(1, 2, 0)
+def _products(powers: np.ndarray, factors: np.ndarray, pieces: int) -> Floats:
+    """(j, k, features): the sums of factor j times u**k, taken one piece at a time."""
+    a, b = (
+        each.reshape(*each.shape[:2], pieces, -1).transpose(1, 2, 0, 3)
+        for each in (powers, factors)
+    )
+    dots = np.vecdot(a[:, :, None], b[:, :, :, None], order="C")
+    return np.asarray(dots.sum(axis=1, dtype=FLOAT64).transpose(1, 2, 0))
 
 
 def _from_moments(moments: Floats, rate: Floats) -> Floats:

@@ -82,6 +82,8 @@ def packed(tile: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
+    if block.shape[2] == 1 and block.flags.c_contiguous:
+        return block.take(rows, axis=0)  # Copies whole rows, where indexing takes each value.
     outer, inner = np.divmod(rows, block.shape[2])
     return block[outer, :, inner][..., None]
 
