@@ -43,8 +43,7 @@ def _draw_panel(panel: Axes, outcome: Outcome, histogram: Histogram | None) -> N
     panel.spines[["left", "right", "top"]].set_visible(False)
     if histogram is None:
         panel.spines["bottom"].set_visible(False)
-        reason = label(outcome.reason).partition(". ")[0]
-        text = textwrap.fill(reason, 36, max_lines=3)
+        text = textwrap.fill(label(outcome.reason), 36, max_lines=3, placeholder=" ...")
         panel.text(0.5, 0.5, text, ha="center", va="center", size="small", parse_math=False)
         return
     # A bin that holds a lone outlier must still show.

@@ -179,6 +179,4 @@ def _scaling(
 
 
 def _reason(error: BadColumnError, where: str = "") -> str:
-    """The error's problem and the first sentence of its advice, which is enough for a table."""
-    advice = error.fix.partition(". ")[0].removesuffix(".")
-    return f"Cannot take {error.problem}{where}. {advice}."
+    return f"Cannot take {error.problem}{where}. {error.fix}"
