@@ -1,6 +1,7 @@
 """Taking over a fitted scikit-learn scaler."""
 
 import copy
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,6 @@ _CLASSES = (
 _COPIED = (
     "n_features_in_",
     "feature_names_in_",
-    "n_quantiles_",
     "_sklearn_output_config",
     "_metadata_request",
 )
@@ -73,9 +73,8 @@ def from_sklearn(fitted: Any) -> Transformer:
             f"and no subclass. Got {type(fitted).__module__}.{type(fitted).__name__}."
         )
     check_is_fitted(fitted)
-    scaler: Transformer = getattr(gpuscale, type(fitted).__name__)(
-        **copy.deepcopy(fitted.get_params())
-    )
+    kind: type[Transformer] = getattr(gpuscale, type(fitted).__name__)
+    scaler = kind(**_parameters_of(fitted))
     for name, value in vars(fitted).items():
         if name in _COPIED:
             setattr(scaler, name, copy.deepcopy(value, {id(fitted): scaler}))
@@ -88,9 +87,26 @@ def from_sklearn(fitted: Any) -> Transformer:
             # Rounding can leave scikit-learn's quantiles a last bit out of order.
             setattr(scaler, name, np.maximum.accumulate(_floats(value)))
     scaler.backend_ = "cpu"
+    if width := scaler._width():
+        scaler.n_features_in_ = width
+    elif scaler.__sklearn_tags__().requires_fit:
+        raise ValueError(f"This {kind.__name__} has no statistics or width: set n_features_in_.")
+    if "quantiles_" in vars(scaler):
+        scaler.__dict__["n_quantiles_"] = len(fitted.quantiles_)
     if isinstance(scaler, PowerTransformer):
         _adopt_curve(scaler, fitted)
     return scaler
+
+
+def _parameters_of(fitted: Any) -> dict[str, Any]:
+    """An old release's pickle lacks the later parameters, whose defaults do what it did."""
+    parameters = {}
+    for name, declared in inspect.signature(type(fitted)).parameters.items():
+        value = copy.deepcopy(getattr(fitted, name, declared.default))
+        # Old releases checked no types, so they took 0 and 1 for switches and arrays for pairs.
+        kind = type(declared.default)
+        parameters[name] = kind(value) if kind in (bool, tuple) else value
+    return parameters
 
 
 def _floats(value: Any) -> np.ndarray:

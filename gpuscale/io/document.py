@@ -10,7 +10,7 @@ from sklearn import config_context
 import gpuscale
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
-from gpuscale.scalers.stored import Stored, Values, require, with_tuples
+from gpuscale.scalers.stored import Stored, Values, require
 
 FORMAT = "gpuscale"
 VERSION = 1
@@ -108,7 +108,12 @@ def _choice(document: Values, key: str, options: list[Any]) -> Any:
 
 def _with_parameters(kind: type[Transformer], given: Any) -> Transformer:
     _require_keys(given, inspect.signature(kind).parameters, "'parameters'")
-    scaler = kind(**with_tuples(kind, given))
+    pairs = {
+        name: tuple(value)
+        for name, value in given.items()
+        if isinstance(value, list) and tuple in kind._parameter_constraints.get(name, ())
+    }
+    scaler = kind(**given | pairs)
     with config_context(skip_parameter_validation=False):
         scaler._validate_params()
     _require_names(scaler.columns, "columns", (str, int))

@@ -16,6 +16,9 @@ from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, OFFSET_FIELDS, fit_offse
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
 
+LARGEST_LOG = 745.0
+"""No positive float64 has a natural logarithm of larger magnitude."""
+
 
 class LogTransformer(Scaler):
     """Compress large values: log(x + offset) / log(base).
@@ -99,6 +102,12 @@ class LogTransformer(Scaler):
     def _build_map(self) -> Log:
         offset = self._vector("offset_")
         return Log(offset, 1 / math.log(self.base), low_part(offset, self._offset_low))
+
+    def _training_bound(self) -> float:
+        return LARGEST_LOG / abs(math.log(self.base))
+
+    def _learns_from_values(self) -> bool:
+        return self.offset == "auto"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

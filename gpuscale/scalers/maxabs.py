@@ -81,3 +81,6 @@ class MaxAbsScaler(IncrementalScaler):
     def _build_map(self) -> Affine:
         scale = self._vector("scale_")
         return Affine(np.zeros_like(scale), scale, clip=(-1.0, 1.0) if self.clip else None)
+
+    def _training_bound(self) -> float:
+        return 1.0

@@ -148,6 +148,9 @@ class MinMaxScaler(IncrementalScaler):
             scale[assigned], shrink[assigned] = span / slope[assigned], 1.0
         return low, scale, shrink
 
+    def _training_bound(self) -> float:
+        return max(abs(float(end)) for end in self.feature_range)
+
     def _restore(self, values: Values) -> None:
         low, high = values["data_min"], values["data_max"]
         require((low is None) == (high is None), "'data_min' and 'data_max' must come together")

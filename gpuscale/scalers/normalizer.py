@@ -82,6 +82,9 @@ class Normalizer(Transformer):
     def _build_map(self) -> UnitNorm:
         return UnitNorm(self.norm)
 
+    def _learns_from_values(self) -> bool:
+        return False
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = False

@@ -146,6 +146,9 @@ class QuantileTransformer(Scaler):
             raise ValueError("references_ must be one even step from 0 to 1 per row of quantiles_.")
         return Quantile(self.quantiles_, normal=self.output_distribution == "normal")
 
+    def _training_bound(self) -> float:
+        return 6.0  # Normal scores stop at about 5.2.
+
     def _extract(self) -> Values:
         self._build_map()  # A file leaves out `references_`, so they must be the even ones.
         return {}

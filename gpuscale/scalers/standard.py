@@ -1,18 +1,19 @@
 """Z-scores."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.callback import CallbackSupportMixin, with_callbacks
 
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import Data, SparseRule
+from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.private_apis import Interval
 from gpuscale.scalers.base import Scaler, centering_rule, takes_data
+from gpuscale.scalers.callbacks import CallsBack
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.spread import SHRINK, affine, same, scale_from
 from gpuscale.scalers.stored import LOCATION, SAMPLES_SEEN, SCALE, SIZE, Field, Values, require
@@ -21,7 +22,7 @@ from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
 
 
-class StandardScaler(CallbackSupportMixin, IncrementalScaler):
+class StandardScaler(CallsBack, IncrementalScaler):
     """Give each feature zero mean and unit variance: (x - mean) / std.
 
     Parameters
@@ -30,6 +31,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         Whether to subtract the mean, and whether to divide by the standard deviation.
     ddof : float, default=0
         Subtracted from the count in the variance. 1 gives pandas' and R's sample deviation.
+        The count must exceed it by the end of `fit`, or by the first transform after `partial_fit`.
     {shared_parameters}
 
     Attributes
@@ -90,7 +92,7 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         self.columns = columns
 
     @takes_data
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
         """Learn each feature's mean and standard deviation.
 
         Parameters
@@ -101,38 +103,34 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
             Ignored.
         sample_weight : array-like of shape (n_samples,), optional
             How many times each row counts.
+        **params
+            Metadata for callbacks, under metadata routing.
 
         Returns
         -------
         self
         """
-        return self._fit_weighted(X, y, sample_weight, resume=False)
+        learn = partial(self._fit_source, weighted=sample_weight is not None)
+        fit = partial(self._fit, X, y, learn, sample_weight)
+        self._fit_with_callbacks(fit, "fit", X, y, {"sample_weight": sample_weight, **params})
+        return self
 
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
         """Add a batch to the fit. The parameters are those of `fit`."""
-        return self._fit_weighted(X, y, sample_weight, resume=hasattr(self, "n_samples_seen_"))
-
-    @with_callbacks
-    def _fit_weighted(self, X: Any, y: Any, sample_weight: Any, resume: bool) -> Self:
-        learn = partial(self._fit_source, resume=resume, weighted=sample_weight is not None)
-        task = {
-            "estimator": self,
-            "X": X.original if isinstance(X, Data) else X,
-            "y": y,
-            "metadata": {"sample_weight": sample_weight},
-        }
-        context = self._init_callback_context()
-        context.call_on_fit_task_begin(**task)
-        self._fit(X, y, learn, sample_weight, resume)
-        context.call_on_fit_task_end(**task, reconstruction_attributes={})
+        resume, weighted = hasattr(self, "n_samples_seen_"), sample_weight is not None
+        learn = partial(self._fit_source, resume=resume, weighted=weighted, is_final=False)
+        fit = partial(self._fit, self._open_batch(X), y, learn, sample_weight, resume)
+        metadata = {"sample_weight": sample_weight, **params}
+        self._fit_with_callbacks(fit, "partial_fit", X, y, metadata)
         return self
 
     def _sparse_rule(self) -> SparseRule:
         return centering_rule("with_mean", self.with_mean, formats=("csr",))
 
     def _fit_source(
-        self, source: Source, resume: bool = False, weighted: bool = False
+        self, source: Source, resume: bool = False, weighted: bool = False, is_final: bool = True
     ) -> dict[str, Any]:
+        """Unless the fit `is_final`, a column too short for `ddof` waits with a scale of NaN."""
         moments = source.moments()
         if resume:
             moments = self._moments_so_far().merge(moments)
@@ -147,6 +145,8 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
             "scale_": None,
         }
         if self.with_std:
+            if self.ddof and is_final:
+                self._require_enough_rows(count)
             with np.errstate(over="ignore"):
                 std = moments.std * self._correction(count) if self.ddof else moments.std
                 fitted.update(var_=std * std, scale_=scale_from(std, moments.mean))
@@ -156,14 +156,17 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         """From the population deviation to the one that `ddof` asks for."""
         if not self.ddof:
             return 1.0
+        return np.sqrt(count / np.where(count > self.ddof, count - self.ddof, np.nan))
+
+    def _require_enough_rows(self, count: Floats, names: np.ndarray | None = None) -> None:
         few = (count > 0) & (count <= self.ddof)
         if few.any():
+            column = int(few.argmax())
             raise BadColumnError(
-                int(few.argmax()),
-                f"a count or total weight of only {count[few][0]:g}",
+                column if names is None else names[column],
+                f"a count or total weight of only {count[column]:g}",
                 f"It must be above ddof={self.ddof}.",
             )
-        return np.sqrt(count / (count - self.ddof))
 
     def _moments_so_far(self) -> Moments:
         """The fit to continue: the attributes, in full precision where none was assigned."""
@@ -189,9 +192,21 @@ class StandardScaler(CallbackSupportMixin, IncrementalScaler):
         scale = self._vector_if(self.with_std, "scale_", 1.0)
         mean = self._vector_if(self.with_mean, "mean_", 0.0)
         shrunk = None
-        if self.ddof and self._moments is not None and np.isinf(scale).any():
+        if self.ddof and self._moments is not None and not np.isfinite(scale).all():
+            waiting = np.where(np.isnan(scale), self._moments.count, 0)
+            self._require_enough_rows(waiting, getattr(self, "feature_names_in_", None))
             shrunk = self._moments.std * SHRINK * self._correction(self._moments.count)
         return affine(mean, scale, shrunk, self._mean_low(mean) if self.with_mean else 0.0)
+
+    def _training_bound(self) -> float:
+        """No value is more than sqrt(count) deviations from the mean."""
+        assert self._moments is not None
+        deviations = math.sqrt(self._moments.count.max()) + 1
+        if self.with_mean and self.with_std:
+            return deviations
+        with np.errstate(over="ignore", invalid="ignore"):
+            reach = self._moments.std * deviations + abs(self._moments.mean) * (not self.with_mean)
+            return float(np.fmax.reduce(reach / self._vector_if(self.with_std, "scale_", 1.0)))
 
     def _extract(self) -> Values:
         if self._moments is None or getattr(self, "mean_", None) is None:

@@ -117,12 +117,3 @@ class Stored:
 
     def _restore(self, values: Values) -> None:
         """Check the loaded fields against each other, and set what follows from them."""
-
-
-def with_tuples(kind: Any, parameters: Values) -> Values:
-    """The parameters with tuples for lists, where the class takes tuples."""
-    constraints = kind._parameter_constraints
-    return {
-        name: tuple(value) if isinstance(value, list) and tuple in constraints[name] else value
-        for name, value in parameters.items()
-    }

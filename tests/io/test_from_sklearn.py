@@ -80,3 +80,26 @@ def test_refusals():
     for other in (sk.Binarizer().fit(X), Custom().fit(X), gs.StandardScaler().fit(X), None):
         with pytest.raises(TypeError, match="from_sklearn takes"):
             gs.from_sklearn(other)
+
+
+@pytest.mark.parametrize("original", SCALERS, ids=repr)
+def test_pickles_of_old_releases_lack_later_attributes(original, tmp_path):
+    original = clone(original).fit(X)
+    old = copy.deepcopy(original)
+    for name in ("clip", "unit_variance", "n_features_in_", "n_quantiles_"):
+        if name.endswith("_") or not getattr(old, name, True):
+            vars(old).pop(name, None)
+    for name, value in vars(old).items():
+        if type(value) in (bool, tuple):
+            setattr(old, name, int(value) if type(value) is bool else list(value))
+    if getattr(old, "mean_", 0) is None:
+        with pytest.raises(ValueError, match="no statistics or width"):
+            gs.from_sklearn(old)
+        return
+    scaler = gs.from_sklearn(old)
+    assert_allclose(scaler.transform(X), original.transform(X), 1e-9, 1e-9)
+    assert public_attributes(original).keys() - public_attributes(scaler).keys() <= (
+        {"n_features_in_"} if isinstance(original, sk.Normalizer) else set()
+    )
+    scaler.save(tmp_path / "scaler.json")
+    assert repr(gs.load(tmp_path / "scaler.json")) == repr(clone(scaler))

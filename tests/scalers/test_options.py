@@ -23,6 +23,24 @@ def test_ddof_gives_the_sample_deviation_in_any_batches():
     assert_close(scaler.var_, X.repeat(weights, axis=0).var(axis=0, ddof=1))
 
 
+@pytest.mark.parametrize("ddof", [1, 2.5])
+def test_ddof_is_judged_on_the_whole_stream(ddof, tmp_path):
+    frame, scaler = pd.DataFrame(X, columns=["a", "b", "c"]), gs.StandardScaler(ddof=ddof)
+    frame.loc[1:8, "b"] = np.nan
+    for row in range(40):
+        scaler.partial_fit(frame[row : row + 1])
+        if row == 5:
+            with pytest.raises(ValueError, match="weight of only 1 in column 'b'.*above ddof"):
+                scaler.transform(frame)
+            scaler.save(tmp_path / "waiting.json")
+            scaler = gs.load(tmp_path / "waiting.json")
+    want = np.nanstd(frame, axis=0, ddof=ddof)
+    assert_close(scaler.scale_, want)
+    assert_close(scaler.fit_batches([frame[:1], frame[1:]]).scale_, want)
+    with pytest.raises(ValueError, match="above ddof"):
+        scaler.fit(frame[:1])
+
+
 def test_scales_beyond_float64_still_divide():
     huge = [-1.7e308, 1.7e308]
     assert_close(gs.scale(huge, ddof=1), np.array([-1, 1]) / np.sqrt(2))
