@@ -3,12 +3,15 @@
 import re
 from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 """Only the fused multiply-adds that a source spells out: a value then maps to the same bits in
 every kernel, and quantiles interpolate as they do on the CPU."""
+
+Files: TypeAlias = str | tuple[str, ...]
 
 _C_TYPES = {
     "bool": "bool",
@@ -36,8 +39,8 @@ def _directory() -> Path:
 
 
 @cache
-def source(file: str) -> str:
-    """A source with our own headers written in, since CuPy's cache does not see them change."""
+def source(files: Files) -> str:
+    """The files in order, with our headers written in: CuPy's cache would miss their changes."""
     seen: set[str] = set()
 
     def expand(name: str) -> str:
@@ -47,7 +50,7 @@ def source(file: str) -> str:
         text = (_directory() / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
         return re.sub(r'^#include "(.+)"$', lambda match: expand(match[1]), text, flags=re.M)
 
-    return expand(file)
+    return "".join(map(expand, [files] if isinstance(files, str) else files))
 
 
 @cache
@@ -62,7 +65,7 @@ def template(name: str, *arguments: object) -> str:
     return f"{name}<{', '.join(map(spell, arguments))}>" if arguments else name
 
 
-def program(file: str, name: str) -> str:
+def program(files: Files, name: str) -> str:
     """The source of a kernel, after the headers of the half-precision types in its name."""
     headers = [f"#include <{header}>\n" for half, header in _HEADERS.items() if half in name]
-    return "".join(headers) + source(file)
+    return "".join(headers) + source(files)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpuscale.backends.cuda.code import OPTIONS, program, source, template  # noqa: F401
+from gpuscale.backends.cuda.code import OPTIONS, Files, program, source, template  # noqa: F401
 
 
 def struct(*fields: int | float) -> np.ndarray:
@@ -38,9 +38,9 @@ def card(device: int) -> Card:
 class Kernel:
     """One compiled kernel on one device, which must be current."""
 
-    def __init__(self, file: str, name: str, device: int) -> None:
+    def __init__(self, files: Files, name: str, device: int) -> None:
         self.name, self.card = name, card(device)
-        code = program(file, name)
+        code = program(files, name)
         module = cupy.RawModule(code=code, options=OPTIONS, name_expressions=[name])
         compiled = module.get_function(name)
         if "shared_bytes[]" in code:
@@ -64,8 +64,8 @@ class Kernel:
 
 
 @cache
-def kernel(device: int, file: str, name: str, *arguments: object) -> Kernel:
-    return Kernel(file, template(name, *arguments), device)
+def kernel(device: int, files: Files, name: str, *arguments: object) -> Kernel:
+    return Kernel(files, template(name, *arguments), device)
 
 
 @dataclass(frozen=True, slots=True)
