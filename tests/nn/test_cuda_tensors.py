@@ -37,16 +37,16 @@ def _torch_has_cuda():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the raw kernels launched."""
-    from gpuscale.backends.cuda.kernels import Kernel
+    """The names of the maps' kernels launched."""
+    from gpuscale.backends.cuda.kernels import Launch
 
-    names, launch = [], Kernel.__call__
+    names, launch = [], Launch.__call__
 
     def record(self, *arguments, **options):
-        names.append(self.name)
+        names.append(self.kernel.name)
         launch(self, *arguments, **options)
 
-    monkeypatch.setattr(Kernel, "__call__", record)
+    monkeypatch.setattr(Launch, "__call__", record)
     return names
 
 

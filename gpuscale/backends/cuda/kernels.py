@@ -14,9 +14,10 @@ import numpy as np
 from gpuscale.backends.cuda.code import OPTIONS, Files, program, source, template  # noqa: F401
 
 
-def struct(*fields: int | float) -> np.ndarray:
-    """A struct of eight-byte fields, which CuPy passes by value."""
-    return np.array([fields], _struct_dtype(*map(type, fields)))
+def struct(*fields: int | float) -> np.void:
+    """A struct of eight-byte fields. CuPy passes a scalar in a tenth of the time of an array."""
+    packed: np.void = np.array([fields], _struct_dtype(*map(type, fields)))[0]
+    return packed
 
 
 @cache
@@ -46,17 +47,18 @@ class Kernel:
         if "shared_bytes[]" in code:
             free = self.card.shared_bytes - compiled.shared_size_bytes
             compiled.max_dynamic_shared_size_bytes = free
-        self._function = compiled.kernel
+        self.launch = compiled.kernel
+        """CuPy's own call: (grid, block, arguments, shared bytes, stream)."""
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
         """How many blocks the whole card runs at once."""
         occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
-        return int(occupancy(self._function.ptr, threads, shared)) * self.card.processors
+        return int(occupancy(self.launch.ptr, threads, shared)) * self.card.processors
 
     def __call__(
         self, blocks: int, threads: int, *arguments: Any, shared: int = 0, stream: Any = None
     ) -> None:
-        self._function((blocks,), (threads,), arguments, shared, stream)
+        self.launch((blocks,), (threads,), arguments, shared, stream)
 
     def spread(self, threads: int, block: int, *arguments: Any) -> None:
         """Launch enough blocks for that many threads."""
@@ -79,7 +81,5 @@ class Launch:
     shared: int = 0
 
     def __call__(self, x: int, out: int, stream: Any = None, report: int = 0) -> None:
-        self.kernel(
-            self.blocks, self.threads, x, out, report, *self.arguments,
-            shared=self.shared, stream=stream,
-        )  # fmt: skip
+        arguments = (x, out, report, *self.arguments)
+        self.kernel.launch((self.blocks,), (self.threads,), arguments, self.shared, stream)

@@ -94,7 +94,7 @@ class Layout(NamedTuple):
     flat: bool = False
     tile: int = 1
 
-    def packed(self) -> np.ndarray:
+    def packed(self) -> np.void:
         return struct(*self.geometry[:6], *self[1:])
 
 
@@ -144,7 +144,7 @@ def even_share(features: int, most: int) -> int:
 
 
 class TiledLaunch(NamedTuple):
-    layout: np.ndarray
+    layout: np.void
     blocks: int
     threads: int
     shared: int
