@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,50 +10,17 @@ import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.inputs.base import InputOptions
-from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.readers import read
+from gpuscale.inputs.dense import feature_axis
 from gpuscale.maps import Map
-from gpuscale.streams.base import Stream
+from gpuscale.streams.partitioned import Partitioned, PartitionTransform
 from gpuscale.streams.passes import Pass, PassResult, is_empty
-from gpuscale.streams.schema import Schema
 from gpuscale.streams.task_tree import TaskTree
 
 BLOCK_VALUES = 1 << 25
 """Chunked columns are joined into blocks of no more values than this, where sizes are known."""
 
 
-@dataclass(frozen=True)
-class _BlockMap:
-    """A transform as it stood when it was asked for, to be run on each block later."""
-
-    map: Map
-    options: InputOptions
-    check: bool
-    empty: Any
-    """The result's meta: an array or a frame without rows."""
-
-    def __str__(self) -> str:
-        return "gpuscale"  # Dask names the tasks after this.
-
-    def __call__(self, block: Any) -> Any:
-        if is_empty(block, self.options):
-            is_frame = hasattr(self.empty, "columns")
-            return self.empty if is_frame else np.empty_like(self.empty, shape=block.shape)
-        # Never in place: Dask may need the block again.
-        result = read(block, self.options).transform(self.map, True, self.check)
-        return result if hasattr(result, "columns") else result.astype(self.empty.dtype, copy=False)
-
-
-class _Lazy(Stream):
-    """A stand-in for a block tells the features and the result's type without computing any."""
-
-    def __init__(self, original: Any, options: InputOptions, stand_in: Any) -> None:
-        super().__init__(original, options)
-        data = read(stand_in, replace(options, device="cpu"))
-        assert isinstance(data, Dense)
-        self.stand_in = data
-        super().set_schema(Schema.of(data, {}))
-
+class _Dask(Partitioned):
     @abstractmethod
     def _blocks(self) -> list[Any]:
         """Delayed blocks of whole rows."""
@@ -66,60 +32,114 @@ class _Lazy(Stream):
     def run(self, one_pass: Pass) -> PassResult | None:
         return self._tree.reduce(partial(one_pass.over, are_blocks=True))
 
-    def set_schema(self, schema: Schema) -> None:
-        if schema.n_features != self.n_features:
-            raise ValueError(
-                f"The Dask collection declares {self.n_features} features, but its blocks have "
-                f"{schema.n_features}."
-            )
 
-    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
-        import dask.dataframe
-
-        if self.frame_columns is not None:
-            return result
-        table = result[:, None] if self.is_vector else result
-        index = getattr(self.original, "index", None)
-        return dask.dataframe.from_dask_array(table, list(columns()), index)
-
-
-class DaskArray(_Lazy):
+class DaskArray(_Dask):
     def __init__(self, original: Any, options: InputOptions) -> None:
-        shape = [1 if math.isnan(size) else size for size in original.shape]
-        super().__init__(original, options, np.broadcast_to(np.zeros((), original.dtype), shape))
-        axis = self.stand_in.axis
+        self._axis = axis = feature_axis(original.ndim, options.channel_axis, options.estimator)
         self._rows = original
-        if self.is_vector:
-            return
-        if math.isnan(original.shape[axis]):
-            raise ValueError("The number of features is unknown: call X.compute_chunk_sizes().")
-        if original.numblocks[axis] > 1:
-            too_large = math.prod(original.chunksize) * original.numblocks[axis] > BLOCK_VALUES
-            chunks = dict.fromkeys(range(original.ndim), "auto") if too_large else {}
-            self._rows = original.rechunk({**chunks, axis: -1}, method="tasks")
+        shape = [int(size != 0) for size in original.shape]
+        if original.ndim > 1:
+            shape[axis] = original.shape[axis]
+            if math.isnan(shape[axis]):
+                raise ValueError("The number of features is unknown: call X.compute_chunk_sizes().")
+            if original.numblocks[axis] > 1:
+                too_large = math.prod(original.chunksize) * original.numblocks[axis] > BLOCK_VALUES
+                chunks = dict.fromkeys(range(original.ndim), "auto") if too_large else {}
+                self._rows = original.rechunk({**chunks, axis: -1}, method="tasks")
+        super().__init__(original, options, np.zeros(shape, original.dtype))
 
     def _blocks(self) -> list[Any]:
         return list(self._rows.to_delayed().flat)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        meta = self._rows._meta.astype(self.stand_in.result_dtype)
-        block_map = _BlockMap(map, self.options, check, meta)
-        return self._rows.map_blocks(block_map, meta=meta), Flags.NONE
+        meta = self._rows._meta.astype(self._mapped_example(map).dtype)
+        transform = PartitionTransform(map, self.options, check)
+        return self._rows.map_blocks(partial(_scale_block, transform, meta), meta=meta), Flags.NONE
+
+    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+        import dask.dataframe
+
+        if result.ndim > 2 or self._axis != 1:
+            raise ValueError(
+                "A frame holds 2-D data with the features in its columns. For this "
+                "channel_axis, use set_output(transform='default')."
+            )
+        table = result[:, None] if self.is_vector else result
+        return dask.dataframe.from_dask_array(table, list(columns()))
 
 
-class DaskFrame(_Lazy):
+def _scale_block(transform: PartitionTransform, meta: Any, block: Any) -> Any:
+    if is_empty(block, transform.options):
+        return np.empty_like(meta, shape=block.shape)
+    return transform(block).astype(meta.dtype, copy=False)
+
+
+class DaskFrame(_Dask):
+    """Dask does not hold partitions to the declared order of the columns: CSV files may differ."""
+
+    _scale: Callable[..., Any]
+
     def __init__(self, original: Any, options: InputOptions) -> None:
         super().__init__(original, options, original._meta_nonempty)
+        self._declared = None if self.is_vector else list(original.columns)
 
     def _blocks(self) -> list[Any]:
-        columns = self.options.columns
-        # Dask then reads only these columns from the files.
-        frame = self.original if self.frame_columns is None else self.original[list(columns or ())]
+        frame = self.original
+        if self.frame_columns is not None:
+            # Dask then reads only these columns from the files.
+            frame = frame[list(self.options.columns or ())]
+        elif self._declared is not None:
+            frame = _map_partitions(partial(_in_order, self._declared), frame, frame._meta)
         return list(frame.to_delayed())
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        example, _ = self.stand_in.apply(map, True, False)
-        meta = getattr(example, "iloc", example)[:0]
-        block_map = _BlockMap(map, self.options, check, meta)
-        result = self.original.map_partitions(block_map, meta=meta, enforce_metadata=False)
-        return result, Flags.NONE
+        example = self._mapped_example(map)
+        transform = PartitionTransform(map, self.options, check)
+        self._scale = partial(_scale_partition, transform, self._declared)
+        return self._scaled(like=getattr(example, "iloc", example)[:0]), Flags.NONE
+
+    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+        if self.frame_columns is not None:
+            return result
+        # Not from the array and the index: Dask may optimise those into different partitions.
+        meta = self.original._meta
+        table = meta.to_frame() if self.is_vector else meta
+        values = np.empty((0, self.n_features), result.dtype)
+        return self._scaled(like=type(table)(values, meta.index, list(columns())))
+
+    def _scaled(self, like: Any) -> Any:
+        return _map_partitions(partial(self._scale, like), self.original, like)
+
+
+def _map_partitions(function: Callable[[Any], Any], frame: Any, meta: Any) -> Any:
+    return frame.map_partitions(function, meta=meta, enforce_metadata=False)
+
+
+def _in_order(names: list[Any], partition: Any) -> Any:
+    found = list(partition.columns)
+    if found == names or not len(partition):
+        return partition
+    if set(found) != set(names):
+        raise ValueError(
+            f"A partition has other columns than its Dask frame declares: it lacks "
+            f"{[name for name in names if name not in found]}, and has "
+            f"{[name for name in found if name not in names]} besides."
+        )
+    return partition[names]
+
+
+def _scale_partition(
+    transform: PartitionTransform, names: list[Any] | None, meta: Any, partition: Any
+) -> Any:
+    """The result is of the kind of `meta`: an array, or a frame with its columns."""
+    if not len(partition):
+        return meta
+    # With `columns`, a partition may have more or fewer of the columns that pass through.
+    if names is not None and (transform.options.columns is None or set(partition) == set(names)):
+        partition = _in_order(names, partition)
+    scaled = transform(partition)
+    if hasattr(scaled, "columns"):
+        return scaled
+    if not hasattr(meta, "columns"):
+        return scaled.astype(meta.dtype, copy=False)
+    return type(meta)(scaled, partition.index, meta.columns, meta.dtypes.iloc[0], copy=False)

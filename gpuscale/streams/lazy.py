@@ -1,16 +1,18 @@
 """Finds the reader for a collection whose rows are computed on demand."""
 
-import sys
 from typing import Any
 
-from gpuscale.inputs.base import Data, InputOptions
+from gpuscale.inputs.base import Data, InputOptions, is_instance
 
 
 def read_lazy(X: Any, options: InputOptions) -> Data | None:
-    is_array = isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ()))
-    frames = sys.modules.get("dask.dataframe")
-    if not (is_array or (frames and isinstance(X, frames.DataFrame | frames.Series))):
-        return None
-    from gpuscale.streams.dask import DaskArray, DaskFrame
+    if is_instance(X, "polars", "LazyFrame"):
+        from gpuscale.streams.polars import PolarsLazyFrame
 
-    return DaskArray(X, options) if is_array else DaskFrame(X, options)
+        return PolarsLazyFrame(X, options)
+    is_array = is_instance(X, "dask.array", "Array")
+    if is_array or any(is_instance(X, "dask.dataframe", name) for name in ("DataFrame", "Series")):
+        from gpuscale.streams.dask import DaskArray, DaskFrame
+
+        return DaskArray(X, options) if is_array else DaskFrame(X, options)
+    return None

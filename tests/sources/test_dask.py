@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
 import gpuscale as gs
 from tests.sources.common import SCALERS, assert_same_fit, table
@@ -175,3 +176,67 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
     assert_same_fit(persisted, gs.MADScaler().fit(FRAME))
     assert_same_fit(scaler, gs.RobustScaler().fit(X))
     assert_array_equal(scaled, scaler.transform(X))
+
+
+@pytest.fixture
+def csv_files_in_two_orders(tmp_path):
+    whole = FRAME[:60][list("abc")].reset_index(drop=True)
+    whole[:20].to_csv(tmp_path / "0.csv", index=False)
+    whole[20:][list("cab")].to_csv(tmp_path / "1.csv", index=False)
+    return dd.read_csv(tmp_path / "*.csv"), whole
+
+
+@pytest.mark.parametrize("output", ["default", "pandas"])
+@pytest.mark.parametrize("columns", [None, ["c", "a"], ["a", "b", "c"]])
+def test_each_partition_is_matched_by_its_own_names(csv_files_in_two_orders, columns, output):
+    frame, whole = csv_files_in_two_orders
+    scaler = gs.RobustScaler(columns=columns).set_output(transform=output)
+    scaled, wanted = scaler.fit_transform(frame), clone(scaler).fit_transform(whole)
+    # Joining the partitions would line their columns up by name.
+    partitions = dask.compute(*np.ravel(scaled.to_delayed()))
+    assert_allclose(np.vstack(partitions), wanted, atol=1e-12)
+
+
+def test_partitions_that_all_differ_from_the_declared_order():
+    swapped = dask.delayed(FRAME[["b", "a"]])
+    frame = dd.from_delayed([swapped], meta=FRAME[["a", "b"]][:0], verify_meta=False)
+    assert_same_fit(gs.MinMaxScaler().fit(frame), gs.MinMaxScaler().fit(FRAME[["a", "b"]]))
+
+
+def test_a_partition_with_other_columns_is_refused():
+    names, meta = [["a", "b"], ["a", "c"]], FRAME[["a", "b"]][:0]
+    frame = dd.from_map(FRAME.__getitem__, names, meta=meta, enforce_metadata=False)
+    scaler = gs.MinMaxScaler().fit(FRAME[["a", "b"]])
+    for call in (lambda: scaler.fit(frame), lambda: scaler.transform(frame).compute()):
+        with pytest.raises(ValueError, match=r"lacks \['b'\], and has \['c'\]"):
+            call()
+    assert list(gs.MinMaxScaler(columns=["a"]).fit(FRAME).transform(frame).compute()) == list("abc")
+
+
+@pytest.mark.parametrize("output", ["default", "pandas"])
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda frame: frame[["a", "b"]],
+        lambda frame: frame["a"],
+        lambda frame: frame.repartition(npartitions=3)[["a", "b"]],
+        lambda frame: frame.shuffle("c", shuffle_method="tasks"),
+        lambda frame: frame.set_index("b", shuffle_method="tasks"),
+    ],
+    ids=["columns", "series", "repartition", "shuffle", "set_index"],
+)
+def test_frames_whose_partitions_dask_optimises(tmp_path, query, output):
+    dd.from_pandas(FRAME[:400], npartitions=8).to_parquet(tmp_path)
+    frame = query(dd.read_parquet(tmp_path))
+    scaler = gs.MinMaxScaler().set_output(transform=output)
+    scaled, wanted = scaler.fit_transform(frame).compute(), scaler.transform(frame.compute())
+    if output == "pandas":
+        pd.testing.assert_frame_equal(scaled.sort_index(), wanted.sort_index())
+    else:
+        assert_array_equal(np.sort(scaled, axis=0), np.sort(wanted, axis=0))
+
+
+def test_a_frame_is_refused_for_features_along_rows():
+    scaler = gs.MinMaxScaler(channel_axis=0).set_output(transform="pandas")
+    with pytest.raises(ValueError, match="features in its columns"):
+        scaler.fit_transform(da.from_array(X[:6]))

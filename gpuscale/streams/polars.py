@@ -1,0 +1,52 @@
+"""Polars' LazyFrame: fitted from its streaming engine's batches, and transformed lazily."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gpuscale.backends.base import Flags
+from gpuscale.inputs.base import InputOptions
+from gpuscale.inputs.readers import read
+from gpuscale.maps import Map
+from gpuscale.streams.partitioned import Partitioned, PartitionTransform
+from gpuscale.streams.passes import JOINED_VALUES, Pass, PassResult
+
+
+class PolarsLazyFrame(Partitioned):
+    def __init__(self, original: pl.LazyFrame, options: InputOptions) -> None:
+        self._row = pl.DataFrame(schema=original.collect_schema()).clear(1)
+        super().__init__(original, options, self._row)
+
+    def run(self, one_pass: Pass) -> PassResult | None:
+        # By position, since Polars reads a name such as "*" as a pattern.
+        place_of = {name: place for place, name in enumerate(self._row.columns)}
+        query = self.original.select(pl.nth([place_of[name] for name in self.names]))
+        batches = query.collect_batches(chunk_size=max(JOINED_VALUES // self.n_features, 1))
+        return one_pass.over(batches, shard=0)
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        # No array is lazy, so the result is a frame even where all its columns are scaled.
+        options = replace(self.options, columns=tuple(self.names))
+        example, _ = read(self._row, replace(options, device="cpu")).apply(map, True, False)
+        scale = partial(_scale_batch, PartitionTransform(map, options, check), example.clear())
+        result = self.original.map_batches(
+            scale,
+            schema=example.schema,
+            streamable=True,
+            slice_pushdown=True,
+            # A later filter is about the scaled values, and a later selection may drop features.
+            predicate_pushdown=False,
+            projection_pushdown=False,
+        )
+        return result, Flags.NONE
+
+    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+        return result
+
+
+def _scale_batch(transform: PartitionTransform, empty: pl.DataFrame, batch: pl.DataFrame) -> Any:
+    return transform(batch) if len(batch) else empty
