@@ -57,6 +57,7 @@ class MinMaxScaler(IncrementalScaler):
         "scale": Field("scale_", POSITIVE, needed=True, nan_only_with="data_min"),
         "min": Field("min_", ANY, needed=True),
     }
+    _per_feature = ("data_range_",)
 
     n_samples_seen_: int
 

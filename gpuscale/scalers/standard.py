@@ -66,6 +66,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
         "variance": Field("var_", SIZE),
         "scale": Field("scale_", SCALE, needed="with_std", nan_only_with="variance"),
     }
+    _per_feature = ("_moments",)
     __metadata_request__transform: ClassVar = {"copy": None}
     __metadata_request__inverse_transform: ClassVar = {"copy": None}
 

@@ -1,0 +1,85 @@
+"""A fitted scaler for some of another's features, in time that follows how many are chosen."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping, Set
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from gpuscale.inputs.readers import host_array
+from gpuscale.typing import Counts
+
+S = TypeVar("S", bound=Any)
+
+
+def subset(scaler: S, columns: Any) -> S:
+    check_is_fitted(scaler)
+    width, state = scaler._width(), scaler.__getstate__()
+    labels = scaler._options().columns if "_frame_columns" in state else None
+    names = state.get("feature_names_in_")
+    positions = _positions(columns, width, names if labels is None else labels)
+    declared = [field.attribute for field in scaler._fields.values()] + [*scaler._per_feature]
+    for name in state.keys() & declared:
+        state[name] = _take(state[name], positions, width)
+    state.pop("_suspects", None)
+    state["n_features_in_"] = len(positions)
+    if names is not None:
+        state["feature_names_in_"] = names[positions]
+    if labels is not None:
+        state["columns"] = [labels[place] for place in positions]
+        state["_frame_columns"] = np.fromiter(state["columns"], object)
+    chosen: S = object.__new__(type(scaler))
+    chosen.__setstate__(copy.deepcopy(state, {id(scaler): chosen}))
+    return chosen
+
+
+def _positions(columns: Any, width: int, labels: Any) -> Counts:
+    """`labels` are the features' names, which a frame may have as integers; or None."""
+    if isinstance(columns, slice):
+        columns = range(width)[columns]
+    wanted = columns.tolist() if hasattr(columns, "tolist") else columns
+    if isinstance(wanted, str | Integral):
+        wanted = [wanted]
+    if not isinstance(wanted, Collection) or isinstance(wanted, Set | Mapping) or not len(wanted):
+        raise ValueError(f"select takes a list of names or positions. Got {columns!r:.200}.")
+    needs_names = labels is not None and not (
+        isinstance(labels[0], str) and all(isinstance(item, Integral) for item in wanted)
+    )
+    place_of = dict(zip(labels, range(width), strict=True)) if needs_names else {}
+    positions = [_position(item, width, place_of) for item in wanted]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"select got a feature twice, in {columns!r:.200}.")
+    return np.array(positions, np.int64)
+
+
+def _position(item: Any, width: int, place_of: dict[Any, int]) -> int:
+    if isinstance(item, bool | np.bool_):
+        raise ValueError("select takes no mask: pass np.flatnonzero(mask).")
+    position = int(item) % width if isinstance(item, Integral) and -width <= item < width else None
+    named = place_of.get(item) if isinstance(item, str | Integral) else None
+    if position is None and named is None:
+        known = f"named {list(place_of)!r:.200}" if place_of else "known by position"
+        raise ValueError(f"There is no feature {item!r}: the scaler has {width}, {known}.")
+    if position is not None and named is not None and position != named:
+        raise ValueError(
+            f"{item} is the name of one feature and the position of another. Give the frame's "
+            "columns string names."
+        )
+    return int(position if named is None else named)  # type: ignore[arg-type]
+
+
+def _take(value: Any, positions: Counts, width: int) -> Any:
+    """Some features of a value that has them along its last axis, unless all share one number."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        arrays = {name: part for name, part in parts.items() if isinstance(part, np.ndarray)}
+        taken = {name: _take(part, positions, width) for name, part in arrays.items()}
+        return dataclasses.replace(value, **taken)
+    if isinstance(value, list | tuple) and len(value) == width:
+        return type(value)(value[place] for place in positions)
+    if np.shape(value)[-1:] != (width,):
+        return value
+    return (value if isinstance(value, np.ndarray) else host_array(value)).take(positions, axis=-1)
