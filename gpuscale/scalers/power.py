@@ -1,5 +1,6 @@
 """Box-Cox and Yeo-Johnson."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ from gpuscale.scalers.stored import FINITE, LOCATION, SIZE, Field, Switch, Value
 from gpuscale.sources.base import Source
 from gpuscale.stats.power.curves import joined, plain, revised
 from gpuscale.stats.power.search import SAMPLE_ROWS, Search
-from gpuscale.stats.power.sides import Sides
+from gpuscale.stats.power.sides import Sides, rates, rise
 from gpuscale.typing import Floats
 
 _SIDES = {"box-cox": 1, "yeo-johnson": 2}
@@ -96,9 +97,13 @@ class PowerTransformer(Scaler):
     _per_feature = ("lambdas", "_curve")
 
     _offset_low: Floats | float = 0.0
+    lambdas_: Floats
     _largest_log: Floats | float = 0.0
     _curve: Power | None = None
     """The standardised curve as fitted. Its mean and deviation alone could overflow."""
+    _limits: Floats | None = None
+    """`Power.limits`: where outliers merge on the flat end of the curve, the farthest of them."""
+    _rows_seen: float = math.inf
 
     def __init__(
         self,
@@ -154,7 +159,8 @@ class PowerTransformer(Scaler):
                 fits.append(self._fit_columns(group, columns, features=groups[-1][0].stop))
             except BadColumnError as error:
                 raise error.named(columns.start + error.column) from None
-        return {name: joined([fit.pop(name) for fit in fits]) for name in list(fits[0])}
+        fitted = {name: joined([fit.pop(name) for fit in fits]) for name in list(fits[0])}
+        return fitted | ({"_limits": None} if np.isnan(fitted["_limits"]).all() else {})
 
     def _fit_columns(self, source: Source, columns: slice, features: int | None) -> dict[str, Any]:
         """The source holds these columns of so many features, or all of an unknown number."""
@@ -167,7 +173,7 @@ class PowerTransformer(Scaler):
         offset, low = fit_offsets(self.offset if count == 1 else 1.0, 0.0, extrema)
         if count == 1:
             plain(np.ones_like(offset), count, offset, low).check(extrema)
-        curve = None
+        curve, limits = None, np.full((2, len(offset)), np.nan)
         with np.errstate(all="ignore"):
             sides = Sides.of(extrema, count, offset, low)
             farthest_log = sides.nearest_log + sides.reach
@@ -175,6 +181,7 @@ class PowerTransformer(Scaler):
                 constant = is_constant(extrema.maximum - extrema.minimum, extrema.maximum)
                 search = Search(sides, extrema, constant, lambdas, self.standardize)
                 lambdas = search.run(source, sample)
+                limits = search.merged_extremes()
                 curve = search.curve(count) if self.standardize else None
         return {
             "lambdas_": lambdas,
@@ -182,7 +189,16 @@ class PowerTransformer(Scaler):
             "_offset_low": low,
             "_largest_log": np.maximum(-sides.nearest_log, farthest_log).max(axis=0),
             "_curve": curve,
+            "_limits": limits,
+            "_rows_seen": extrema.rows,
         }
+
+    def _training_bound(self) -> float:
+        if self.standardize:
+            return math.sqrt(self._rows_seen) + 1
+        steepest = abs(rates(self.lambdas_, _SIDES[self.method])).max(axis=0)
+        with np.errstate(all="ignore"):
+            return float(rise(steepest, self._largest_log).max())
 
     def _build_map(self) -> Power:
         lambdas, count = self._vector("lambdas_"), _SIDES[self.method]

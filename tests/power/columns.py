@@ -53,5 +53,22 @@ FLATTENING = {
     "mostly-zero refunds": _mostly(lambda _: 0, -3 * 1.2 ** np.arange(40)),
     "years with a sentinel": _mostly(_years, [-1] * 20),
     "years with zeros": _mostly(_years, [0] * 20),
-    "far outlier": _mostly(lambda random: 10 + _skewed(random), [1e30]),
+    "far outliers, 1 in 1000": lambda random: np.append(
+        np.resize(10 + _skewed(random), 2997), [1e30] * 3
+    ),
+    "a far outlier among mostly zeros": _mostly(
+        lambda random: np.append([0] * 36, _skewed(random) / 60), [9999]
+    ),
+    "a flag among residue": _mostly(lambda random: 1e-16 * _skewed(random), [1]),
 }
+
+OUTLIERS = {
+    "above shares": _mostly(lambda random: _skewed(random) / 60, [9999]),
+    "far above": _mostly(lambda random: 10 + _skewed(random), [1e20, 1e30]),
+    "below debts": _mostly(lambda random: -_skewed(random) / 60, [-9999] * 3),
+    "below years": _mostly(_years, [1, 99]),
+    "below years, with a sign": _mostly(_years, [-1]),
+    "above negative years": _mostly(lambda random: -_years(random), [5]),
+    "below timestamps": _mostly(lambda random: 1.7e9 + 1e5 * _skewed(random), [-1]),
+}
+"""Under 0.1% of the rows, at the end that the likelihood's maximum flattens."""

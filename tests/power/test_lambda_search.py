@@ -8,7 +8,7 @@ from sklearn import datasets, preprocessing
 from gpuscale import PowerTransformer
 from gpuscale.backends.arrays import move
 from gpuscale.stats.power import search
-from tests.power.columns import FLATTENING, FLOAT64_ONLY, ORDINARY, tied
+from tests.power.columns import FLATTENING, FLOAT64_ONLY, ORDINARY, OUTLIERS, tied
 from tests.power.oracle import Column
 
 f32, f64 = np.float32, np.float64
@@ -88,7 +88,7 @@ def test_a_column_that_is_empty_in_the_sample(device):
 @pytest.mark.usefixtures("small_sample")
 def test_unlike_columns_do_not_disturb_each_other(device):
     random = np.random.default_rng(3)
-    kinds = ORDINARY | FLOAT64_ONLY | FLATTENING
+    kinds = ORDINARY | FLOAT64_ONLY | FLATTENING | OUTLIERS
     columns = [tied(make(random), 4000, random) for make in kinds.values()]
     X = np.column_stack([*columns, np.full(4000, 2.7), np.full(4000, np.nan)])
     together = PowerTransformer(device=device).fit(X)
@@ -144,6 +144,45 @@ def test_a_flattening_curve_is_pulled_until_values_come_back(kind, device):
         assert column.likelihood(lam) > column.likelihood(1)
         found.append(lam)
     assert found[0] == found[1]
+
+
+@pytest.mark.usefixtures("small_sample")
+@pytest.mark.parametrize("dtype", [f32, f64])
+@pytest.mark.parametrize("kind", OUTLIERS)
+def test_a_few_outliers_do_not_decide_lambda(kind, dtype, device):
+    x = OUTLIERS[kind](np.random.default_rng(5)).astype(dtype)
+    for method in METHODS[: 1 + (x.min() > 0)]:
+        column, scaler = Column(x, method), PowerTransformer(method, device=device)
+        z, (lam,) = scaler.fit_transform(x), scaler.lambdas_
+        assert column.peaks_within(lam, LAMBDA_TOLERANCE[dtype])
+        assert_close(z, column.transformed(lam), OUTPUT_TOLERANCE[dtype])
+
+
+@pytest.mark.usefixtures("small_sample")
+@pytest.mark.parametrize("batches", [1, 7])
+def test_outliers_are_a_share_of_the_values_under_any_chunking(batches):
+    random = np.random.default_rng(15)
+    X = np.tile(tied(random.beta(1, 20, 30), 8000, random)[:, None], 4)
+    X[:3], X[3, 1:] = 9999, 9999
+    X[4000:, :2], X[4001:, 2] = np.nan, np.nan  # 3 and 4 in 4000, 4 in 4001, and 4 in 8000
+    found = PowerTransformer(device="cpu").fit_batches(np.array_split(X, batches)).lambdas_
+    peaks = [
+        Column(x[x == x], "yeo-johnson").peaks_within(lam, 1e-7)
+        for x, lam in zip(X.T, found, strict=True)
+    ]
+    assert peaks == [True, False, True, True]
+
+
+@pytest.mark.usefixtures("small_sample")
+def test_a_rare_flag_takes_no_pass_to_look_for_outliers():
+    x, passes = np.append(np.zeros(20_000), [1] * 5)[:, None], []
+
+    def batches():
+        passes.append(None)
+        return iter(np.array_split(x, 5))
+
+    PowerTransformer(device="cpu").fit_batches(batches)
+    assert len(passes) <= 4
 
 
 @pytest.mark.parametrize("dtype", [np.float16, f32, f64])

@@ -37,34 +37,37 @@ class Likelihood:
     """The series of the curve's mean and variance, in a unit and from an origin that suit them.
 
     A column on one side is measured from its anchor, as sign * g. One on both is measured from
-    zero, in units of exp(log_unit). An anchor that has left zero is so far below the largest
-    value that what lies between them is lost in rounding.
+    zero, in units of exp(log_unit + unit_slope * d), which follow the side that grows most. An
+    anchor that has left zero is so far below the largest value that what lies between them is
+    lost in rounding.
     """
 
     mean: Floats
     variance: Floats
     mean_log: Floats
     log_unit: Floats
+    unit_slope: Floats
 
     @classmethod
     def of(cls, sums: PowerSums, sides: Sides, lambdas: Floats, positions: Floats) -> "Likelihood":
         signs, count = sides.signs, sums.count.sum(axis=0)
         values, squares, logs = sums.values, sums.squares, sums.logs
-        log_unit = np.zeros_like(count)
+        log_unit = unit_slope = np.zeros_like(count)
         moved = np.where(sides.straddles, positions, 0.0)
         if moved.any():
             exponent = rates(lambdas, len(sides)) * moved
-            log_unit = exponent.max(axis=0)
-            exponent, slope = exponent - log_unit, moved / sides.width
+            slope, log_unit = moved / sides.width, exponent.max(axis=0)
+            unit_slope = np.where(exponent[0] == log_unit, slope[0], -slope[-1])
+            exponent, slope = exponent - log_unit, slope - signs * unit_slope
             values = _product(_exponential(exponent, slope), values)
             squares = _product(_exponential(2 * exponent, 2 * slope), squares)
-            logs = logs + sums.count * moved / sides.width
+            logs = logs + sums.count * slope
         # The negative side's rate falls as lambda rises.
         turn = (signs**_ORDERS)[..., 0]
         mean = np.einsum("ks,ksf->kf", turn * signs.T, values) / count
         variance = np.einsum("ks,ksf->kf", turn, squares) / count
         variance -= _product(mean, mean)
-        return cls(mean, variance, (signs * logs).sum(axis=0) / count, log_unit)
+        return cls(mean, variance, (signs * logs).sum(axis=0) / count, log_unit, unit_slope)
 
     @cached_property
     def cumulants(self) -> tuple[Floats, Floats, Floats, Floats]:
@@ -86,15 +89,28 @@ class Likelihood:
         ratio = 1 + self.mean[0] ** 2 / self.variance[0]
         return np.where(self.variance[0] > 0, ratio, np.inf)
 
+    @cached_property
+    def _newton(self) -> tuple[Floats, Floats]:
+        """Newton's step, and the share by which the third cumulant changes the slope over it."""
+        _, second, third, _ = self.cumulants
+        newton = -self.excess / second
+        return newton, newton * third / (2 * second)
+
+    @cached_property
     def step(self) -> Floats:
         """Householder's fourth-order step, which also follows the 1 / lambda of the far tails."""
-        _, second, third, fourth = self.cumulants
-        newton = -self.excess / second
-        bend, twist = newton * third / (2 * second), newton * newton * fourth / (6 * second)
+        _, second, _, fourth = self.cumulants
+        newton, bend = self._newton
+        twist = newton * newton * fourth / (6 * second)
         above, below = 1 + bend, 1 + 2 * bend + twist
         # Where the approximation has no root, the maximum is farther than Newton's step.
         cautious = np.where(bend < 0, 3.0, 1.0)
         return newton * np.where((above > 0) & (4 * below > above), above / below, cautious)
+
+    def step_correction(self) -> Floats:
+        """How far `step` is from Halley's third-order step: a guess at its error, not a bound."""
+        newton, bend = self._newton
+        return abs(self.step - newton / (1 + bend))
 
     def step_error(self, d: Floats) -> Floats:
         """How far from the maximum a step may land, with the fifth cumulant put high.
@@ -114,10 +130,10 @@ class Likelihood:
         )
         return last * np.square(d * d) * abs(d) * np.exp(abs(d)) * 2 / POWER_TERMS
 
-    def rounding_error(self, rounding: float) -> Floats:
+    def rounding_error(self, rounding: Floats) -> Floats:
         """How far the maximum moves if terms that are off by `rounding` do not average out."""
         first, second, _, _ = self.cumulants
-        return rounding * self.cancellation * (abs(first) + np.sqrt(second)) / second
+        return rounding * (abs(first) + np.sqrt(second)) / second
 
     def moments(self, d: Floats) -> Floats:
         """The mean and standard deviation after a step."""
