@@ -11,6 +11,7 @@ from enum import IntFlag
 from typing import Literal
 
 from gpuscale.maps import Map
+from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Array, Counts, Floats
 
@@ -46,6 +47,10 @@ class Backend(ABC):
     @abstractmethod
     def quantiles(self, block: Array, levels: Levels, center: Floats | None = None) -> Floats:
         """Exact (levels, features) quantiles of x, or of float64 |x - center|."""
+
+    @abstractmethod
+    def tally(self, block: Array, query: Query) -> Tally:
+        """One pass of exact selection, for rows that come in several blocks."""
 
     @abstractmethod
     def take_rows(self, block: Array, rows: Counts) -> Array:

@@ -3,14 +3,21 @@
 from functools import partial
 
 import numpy as np
+from sklearn import get_config
 
+from gpuscale.backends.cpu.sorting import sorted_sample
+from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.dispatch import backend_for
+from gpuscale.selection.driver import Reader, select
+from gpuscale.selection.tally import Query, Tally
 from gpuscale.sources.base import Part, S, Source
 from gpuscale.sources.memory import MemorySource
-from gpuscale.sources.selection import select
 from gpuscale.sources.survey import Survey, survey_of
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Floats
+
+MARGIN = 5.0
+"""A bracket misses less than once in a million, since a miss costs another pass over all rows."""
 
 
 def merged(*summaries: S | None) -> S | None:
@@ -20,6 +27,10 @@ def merged(*summaries: S | None) -> S | None:
         if summary is not None:
             total = summary if total is None else total.merge(summary)
     return total
+
+
+def tally_of(query: Query, part: Part) -> Tally:
+    return part.backend.tally(part.unweighted_block(), query)
 
 
 class StreamedSource(Source):
@@ -55,4 +66,10 @@ class StreamedSource(Source):
         survey = self._surveyed()
         if survey.is_whole:
             return self._in_memory(survey.sample[:, :, None]).quantiles(levels, center)
-        return select(self, survey, levels, center)
+        budget = int(get_config()["working_memory"] * 2**20) // 4
+        reader = Reader(self._tally, survey.extrema.rows, budget, MARGIN, run)
+        sample = sorted_sample(survey.sample[:, :, None], center)
+        return select(reader, np.arange(len(sample)), sample, levels, center)
+
+    def _tally(self, query: Query) -> Tally:
+        return self.reduce(partial(tally_of, query))

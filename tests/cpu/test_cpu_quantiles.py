@@ -1,12 +1,12 @@
-"""Sorting and the sieve against NumPy's quantiles, and against each other to the bit."""
+"""Sorting and selection in passes, against NumPy's quantiles and against each other to the bit."""
 
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from gpuscale.backends.cpu import selection, sieve
-from gpuscale.backends.cpu.sorting import sort_quantiles
+from gpuscale.backends.cpu import selection, sorting, tally
+from gpuscale.backends.cpu.selection import select_by_sorting
 from gpuscale.backends.cpu.tiles import arrange
 from gpuscale.errors import BadColumnError
 from gpuscale.summaries import Levels
@@ -31,17 +31,17 @@ MANY = Levels(np.arange(200.0), 199)
 PLENTY = 1 << 30
 
 
-def by_sieve(block, levels, center=None, budget=PLENTY):
-    return sieve.sieve_quantiles(*arrange(block), levels, center, budget)
+def in_passes(block, levels, center=None, budget=PLENTY):
+    return selection.select_in_passes(*arrange(block), levels, center, budget)
 
 
 def check_both_methods(block, levels, center=None):
     X = table_of(block) if center is None else abs(table_of(block) - center)
     level = levels.numerators / levels.denominator
     want = [np.quantile(x[x == x], level) if (x == x).any() else level * np.nan for x in X.T]
-    found = sort_quantiles(block, levels, center, PLENTY)
+    found = select_by_sorting(block, levels, center, PLENTY)
     assert_close(found, np.transpose(want), 1e-10)
-    assert by_sieve(block, levels, center).tobytes() == found.tobytes()
+    assert in_passes(block, levels, center).tobytes() == found.tobytes()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -74,7 +74,7 @@ def test_the_averaged_inverted_cdf_is_numpys(rows):
     levels = Levels(np.arange(9.0), 8, "averaged_inverted_cdf")
     wanted = np.quantile(X, np.arange(9) / 8, axis=0, method=levels.method)
     np.testing.assert_array_equal(CPU.quantiles(X[..., None], levels), wanted)
-    np.testing.assert_array_equal(by_sieve(X[..., None], levels), wanted)
+    np.testing.assert_array_equal(in_passes(X[..., None], levels), wanted)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,22 +84,43 @@ def test_every_dtype(dtype):
 
 def test_gaps_and_distances_that_overflow():
     block = column([-1.5e308, 1.5e308])
-    for method in (CPU.quantiles, by_sieve):
+    for method in (CPU.quantiles, in_passes):
         assert_close(method(block, QUARTILES), [-0.75e308, 0, 0.75e308], 1e-15)
         assert method(block, ENDS, np.array([1.5e308]))[[0, -1], 0].tolist() == [0, np.inf]
 
 
-def test_a_sample_that_misleads_costs_passes_but_not_the_answer(monkeypatch):
-    X = sample((50_000, 3))
-    monkeypatch.setattr(
-        sieve,
-        "take_rows",
-        lambda block, rows: block[rows] + 0.5 if block.shape[2] == 1 else block[..., rows] + 0.5,
-    )
-    check_both_methods(X[..., None], QUARTILES)
+@pytest.fixture
+def passes(monkeypatch):
+    """The columns that each pass of selection reads."""
+    read = []
+
+    def recorded(block, query):
+        read.append(query.features.tolist())
+        return tally.tally(block, query)
+
+    monkeypatch.setattr(selection, "tally", recorded)
+    return read
 
 
-@pytest.mark.parametrize("method", [CPU.quantiles, by_sieve])
+@pytest.mark.parametrize("budget", [PLENTY, 600_000], ids=["collected", "counted first"])
+@pytest.mark.parametrize("misled", [[1], [0, 2]], ids=str)
+def test_a_sample_that_misleads_costs_passes_but_not_the_answer(
+    misled, budget, passes, monkeypatch
+):
+    block = sample((400_000, 3))[..., None]
+    wanted, drawn = select_by_sorting(block, QUARTILES, None, PLENTY), selection.take_rows
+
+    def shifted(group, rows):
+        return drawn(group, rows) + 50 * np.isin(drawn(group, [0]), block[0, misled]).astype("f4")
+
+    monkeypatch.setattr(selection, "take_rows", shifted)
+    np.testing.assert_array_equal(in_passes(block, QUARTILES, budget=budget), wanted)
+    reads = np.bincount(np.concatenate(passes))
+    assert reads[misled].tolist() == [2 if budget == PLENTY else 3] * len(misled)
+    assert (np.delete(reads, misled) == 1).all()
+
+
+@pytest.mark.parametrize("method", [CPU.quantiles, in_passes])
 @pytest.mark.parametrize("center", [None, np.zeros(3)])
 @pytest.mark.parametrize("bad", [np.inf, -np.inf])
 def test_infinity_names_its_column(method, center, bad):
@@ -109,20 +130,21 @@ def test_infinity_names_its_column(method, center, bad):
         method(X[..., None], MEDIAN, center)
 
 
-@pytest.mark.parametrize(
-    ("shape", "levels", "sieved"),
-    [
-        ((selection.SIEVE_ROWS - 1, 32), MEDIAN, False),
-        ((selection.SIEVE_ROWS, 32), MEDIAN, True),
-        ((selection.SIEVE_VALUES - 1, 1), QUARTILES, False),
-        ((selection.SIEVE_VALUES, 1), QUARTILES, True),
-        ((selection.SIEVE_VALUES, 1), MANY, False),
-    ],
-)
-def test_long_columns_with_few_levels_are_not_sorted(shape, levels, sieved, monkeypatch):
-    monkeypatch.setattr(selection, "sieve_quantiles", lambda *args: True)
-    monkeypatch.setattr(selection, "sort_quantiles", lambda *args: False)
-    assert CPU.quantiles(sample(shape)[..., None], levels) is sieved
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_columns_are_read_once_and_only_a_small_share_is_sorted(kind, passes, monkeypatch):
+    block = sample((300_000, 2), kind=kind)[..., None]
+    sorted_values, visit_sorted = [], sorting.visit_sorted
+
+    def recorded(visit, values, *others):
+        sorted_values.append(values.size)
+        return visit_sorted(visit, values, *others)
+
+    for module in (sorting, selection, tally):
+        monkeypatch.setattr(module, "visit_sorted", recorded)
+    found = CPU.quantiles(block, Levels(np.arange(5.0), 4))
+    assert passes == [[0, 1]]
+    assert 0 < sum(sorted_values) < block.size / 20
+    assert_close(found, np.nanquantile(table_of(block), np.arange(5) / 4, axis=0), 1e-10)
 
 
 @pytest.mark.parametrize("kind", ["smooth", "tied"])
@@ -136,4 +158,4 @@ def test_a_column_larger_than_the_budget_is_never_copied(levels, kind, monkeypat
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < block.nbytes / 2
-    np.testing.assert_array_equal(found, sort_quantiles(block, levels, None, PLENTY))
+    np.testing.assert_array_equal(found, select_by_sorting(block, levels, None, PLENTY))

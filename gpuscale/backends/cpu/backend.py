@@ -8,8 +8,10 @@ from gpuscale.backends.cpu.mapping import apply
 from gpuscale.backends.cpu.moments import moments
 from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.backends.cpu.selection import quantiles
+from gpuscale.backends.cpu.tally import tally
 from gpuscale.backends.cpu.tiles import take_rows
 from gpuscale.maps import Map
+from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Counts, Floats
 
@@ -28,6 +30,9 @@ class CpuBackend(Backend):
 
     def quantiles(self, block: np.ndarray, levels: Levels, center: Floats | None = None) -> Floats:
         return quantiles(block, levels, center)
+
+    def tally(self, block: np.ndarray, query: Query) -> Tally:
+        return tally(block, query)
 
     def take_rows(self, block: np.ndarray, rows: Counts) -> np.ndarray:
         return take_rows(block, rows)

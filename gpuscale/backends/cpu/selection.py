@@ -1,17 +1,24 @@
-"""Exact column quantiles: by a sieve where that is faster or memory demands it, else by sorting."""
+"""Exact quantiles of a block: by sorting, or in passes where that is faster or saves memory."""
 
 import numpy as np
 
-from gpuscale.backends.cpu.sieve import bracket_levels, sieve_quantiles
-from gpuscale.backends.cpu.sorting import ranked_dtype, sort_quantiles
-from gpuscale.backends.cpu.tiles import arrange
+from gpuscale.backends.cpu.extrema import extrema
+from gpuscale.backends.cpu.sorting import ranked_dtype, sorted_sample, visit_sorted
+from gpuscale.backends.cpu.tally import MOST_BRACKETS, tally
+from gpuscale.backends.cpu.threads import run
+from gpuscale.backends.cpu.tiles import TILE, arrange, spans, take_rows
+from gpuscale.backends.sorted_columns import count_present, sorted_quantiles
+from gpuscale.selection.driver import COLLECTED_COPIES, Reader, bracket_share, bracketed, select
+from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Levels
-from gpuscale.typing import Floats
+from gpuscale.typing import Counts, Floats
 
-SIEVE_ROWS, SIEVE_VALUES = 1 << 14, 1 << 18
+BRACKETED_ROWS, BRACKETED_VALUES = 1 << 14, 1 << 18
 """Shorter columns and smaller blocks are sorted."""
-SIEVE_SHARE = 0.3
+BRACKETED_SHARE = 0.3
 """So are columns of which the brackets would hold more than this."""
+MARGIN = 3.5
+"""A bracket misses about once in 2,000, and then only its own column is read again."""
 SPARE_BYTES = 40 << 20
 """Copies of the data may take this much, and a fifth of the data's size."""
 
@@ -19,10 +26,64 @@ SPARE_BYTES = 40 << 20
 def quantiles(block: np.ndarray, levels: Levels, center: Floats | None) -> Floats:
     (block,) = arrange(block)
     rows, budget = block.shape[0] * block.shape[2], SPARE_BYTES + block.nbytes // 5
-    too_long = rows * ranked_dtype(block, center).itemsize > budget
-    sieve = too_long or (
-        rows >= SIEVE_ROWS
-        and block.size >= SIEVE_VALUES
-        and bracket_levels(levels, rows, 1)[1].sum() <= SIEVE_SHARE
+    in_passes = rows * ranked_dtype(block, center).itemsize > budget or (
+        rows >= BRACKETED_ROWS
+        and block.size >= BRACKETED_VALUES
+        and len(bracketed(levels)) <= MOST_BRACKETS
+        and bracket_share(levels, _sample_size(rows), MARGIN) <= BRACKETED_SHARE
     )
-    return (sieve_quantiles if sieve else sort_quantiles)(block, levels, center, budget)
+    return (select_in_passes if in_passes else select_by_sorting)(block, levels, center, budget)
+
+
+def select_by_sorting(
+    block: np.ndarray, levels: Levels, center: Floats | None, budget: int
+) -> Floats:
+    result = np.empty((len(levels.numerators), block.shape[1]))
+
+    def pick(features: slice, ascending: np.ndarray) -> bool:
+        result[:, features] = sorted_quantiles(ascending, levels)
+        largest = ascending[np.arange(len(ascending)), count_present(ascending) - 1]
+        return bool(np.isinf([ascending[:, 0], largest]).any())
+
+    if any(visit_sorted(pick, block, center, ranked_dtype(block, center), budget)):
+        extrema(block)  # Raises, unless it was only a distance from the centre that overflowed.
+    return result
+
+
+def _sample_size(rows: int) -> int:
+    """A larger sample narrows the brackets; this balances sorting it against sorting them."""
+    return min(rows, int(2.5 * rows ** (2 / 3)))
+
+
+def _take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
+    if len(block) > 1:
+        return take_rows(block, rows)
+    # In column-major data every value is a cache miss, so threads share out the columns.
+    groups = spans(block.shape[1], max(TILE // len(rows), 1))
+    return np.concatenate(run(lambda some: block[:, some][..., rows], groups), axis=1)
+
+
+def select_in_passes(
+    block: np.ndarray, levels: Levels, center: Floats | None, budget: int
+) -> Floats:
+    def read(query: Query) -> Tally:
+        found = tally(block, query)
+        largest = np.maximum(-found.above[:, 0], found.below[:, -1]).max()
+        if found.count[:, 0].any() or largest >= np.finfo(largest.dtype).max:
+            extrema(block)  # Raises if a value is infinite.
+        return found
+
+    rows = block.shape[0] * block.shape[2]
+    reader, size = Reader(read, rows, budget, MARGIN, run), _sample_size(rows)
+    # One row from each stretch: even on sorted rows, and blind to any period.
+    stretches = np.arange(size + 1) * rows // size
+    drawn = np.random.default_rng(0).integers(stretches[:-1], stretches[1:])
+
+    def select_group(group: slice) -> Floats:
+        its_center = None if center is None else center[group]
+        sample = sorted_sample(_take_rows(block[:, group], drawn), its_center)
+        return select(reader, np.arange(group.start, group.stop), sample, levels, its_center)
+
+    collected = rows * bracket_share(levels, size, MARGIN) * COLLECTED_COPIES
+    width = budget // int((collected + size) * ranked_dtype(block, center).itemsize)
+    return np.hstack([select_group(group) for group in spans(block.shape[1], width)])

@@ -1,28 +1,34 @@
-"""Quantiles by sorting copies of whole columns, a few at a time."""
+"""Sorted copies of the columns of a block, a few at a time."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import chain, product
+from typing import TypeVar
 
 import numpy as np
 
-from gpuscale.backends.cpu.extrema import extrema
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.cpu.tiles import LARGE_TILE, TILE, float_for, row_spans, spans
 from gpuscale.floats import FLOAT64
-from gpuscale.summaries import Levels, interpolate
-from gpuscale.typing import Counts, Floats
+from gpuscale.typing import Floats
+
+R = TypeVar("R")
 
 GROUP_VALUES = 1 << 22
 """Columns are copied in groups of this size, which stay in the last cache..."""
 GROUP_FEATURES = 32
 """...but wide enough to use the cache lines of row-major data, if memory allows."""
+BATCH_VALUES = 1 << 17
+"""What one thread sorts at a time, unless a column is longer."""
 _PIECE_FEATURES = 64
 _ALIASING_STRIDE = 1024
 """Rows a multiple of this many bytes apart evict each other from the cache."""
 
 
 def ranked_dtype(block: np.ndarray, center: Floats | None) -> np.dtype:
+    """The dtype in which x, or |x - center|, is compared."""
     return float_for(block.dtype) if center is None else FLOAT64
 
 
@@ -36,67 +42,56 @@ def _copy_piece(
     columns[features, outer, inner] = values.swapaxes(0, 1)
 
 
-def copy_columns(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """(features, rows), transposed in pieces that stay in cache."""
+def copy_columns(block: np.ndarray, memory: np.ndarray) -> np.ndarray:
+    """(features, rows) at the start of flat `memory`, transposed in pieces that stay in cache."""
     outer, features, inner = block.shape
-    columns = np.empty((features, outer, inner), dtype)
+    columns = memory[: block.size].reshape(features, outer, inner)
     width = min(features, max(_PIECE_FEATURES, TILE // (outer * inner)))
     pieces = product(row_spans(outer, inner, TILE // width), spans(features, width))
     run(partial(_copy_piece, block, columns), list(pieces), alone=block.size <= LARGE_TILE)
     return columns.reshape(features, -1)
 
 
-def _count_present(columns: np.ndarray) -> Counts:
-    """The values that are not NaN in each sorted column."""
-    count = np.full(len(columns), columns.shape[1])
-    if np.isnan(columns[:, -1]).any():
-        count -= np.count_nonzero(np.isnan(columns), axis=1)
-    return count
-
-
 def visit_sorted(
-    visit: Callable[[slice, np.ndarray, Counts], None],
+    visit: Callable[[slice, np.ndarray], R],
     block: np.ndarray,
     center: Floats | None,
+    dtype: np.dtype,
     budget: int,
-) -> bool:
-    """Show `visit` some features at a time: their sorted x or |x - center|, and their counts.
+) -> list[R]:
+    """What `visit` makes of each run of features, given their x or |x - center| as sorted rows.
 
-    Returns whether the values were free of infinity.
+    The rows are reused once it returns.
     """
-    rows, dtype = block.shape[0] * block.shape[2], ranked_dtype(block, center)
+    rows, features = block.shape[0] * block.shape[2], block.shape[1]
+    batch_width = BATCH_VALUES // rows
 
-    def sort_group(group: slice) -> bool:
-        copied = copy_columns(block[:, group], dtype)
+    def sort_group(group: slice, memory: np.ndarray | None = None) -> list[R]:
+        memory = scratch("packed", (BATCH_VALUES,), dtype) if memory is None else memory
+        copied = copy_columns(block[:, group], memory)
 
-        def sort(batch: slice) -> bool:
+        def sort(batch: slice) -> R:
             columns = copied[batch]
-            features = slice(group.start + batch.start, group.start + batch.stop)
+            some = slice(group.start + batch.start, group.start + batch.stop)
             if center is not None:
-                columns -= center[features, None]
+                columns -= center[some, None]
                 np.abs(columns, out=columns)
             columns.sort()
-            count = _count_present(columns)
-            visit(features, columns, count)
-            ends = columns[:, 0], columns[np.arange(len(columns)), count - 1]
-            return not np.isinf(ends).any()
+            return visit(some, columns)
 
-        return all(run(sort, spans(len(copied), TILE // rows)))
+        return run(sort, spans(len(copied), batch_width))
 
+    if batch_width >= min(GROUP_FEATURES, features):
+        # Short columns are copied and sorted by one thread, while they are in its cache.
+        return [*chain(*run(sort_group, spans(features, batch_width)))]
     width = min(max(GROUP_VALUES // rows, GROUP_FEATURES), budget // (rows * dtype.itemsize))
-    finite = [sort_group(group) for group in spans(block.shape[1], width)]
-    return all(finite)
+    groups = spans(features, width)
+    memory = np.empty(rows * math.ceil(features / len(groups)), dtype)
+    return [result for group in groups for result in sort_group(group, memory)]
 
 
-def sort_quantiles(block: np.ndarray, levels: Levels, center: Floats | None, budget: int) -> Floats:
-    result = np.empty((len(levels.numerators), block.shape[1]))
-
-    def pick(features: slice, columns: np.ndarray, count: Counts) -> None:
-        rank, fraction = levels.ranks(count[:1] if (count == count[0]).all() else count)
-        each = np.arange(len(columns))
-        lower, upper = columns[each, np.array([rank, rank + (fraction > 0)])].astype(FLOAT64)
-        result[:, features] = interpolate(lower, upper, fraction)
-
-    if not visit_sorted(pick, block, center, budget):
-        extrema(block)  # Raises, unless it was only a distance from the centre that overflowed.
-    return result
+def sorted_sample(block: np.ndarray, center: Floats | None) -> np.ndarray:
+    """All of a small block's x or |x - center|, as (features, rows) with each row sorted."""
+    sample = np.empty((block.shape[1], block.size // block.shape[1]), ranked_dtype(block, center))
+    visit_sorted(sample.__setitem__, block, center, sample.dtype, sample.nbytes)
+    return sample

@@ -13,7 +13,9 @@ from gpuscale.backends.base import Backend, Flags
 from gpuscale.backends.cuda import mapping, reduction, selection, statistics
 from gpuscale.backends.cuda.kernels import kernel
 from gpuscale.backends.cuda.layout import element_strides
+from gpuscale.backends.sorted_columns import device_tally
 from gpuscale.maps import Map
+from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Array, Counts, Floats
 
@@ -49,6 +51,9 @@ class CudaBackend(Backend):
     def quantiles(self, block: Array, levels: Levels, center: Floats | None = None) -> Floats:
         with block.device:
             return selection.quantiles(block, levels, center)
+
+    def tally(self, block: Array, query: Query) -> Tally:
+        return device_tally(block, query)
 
     def take_rows(self, block: Array, rows: Counts) -> Array:
         _, features, inner = block.shape

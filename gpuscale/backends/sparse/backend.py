@@ -9,17 +9,14 @@ import numpy as np
 from gpuscale import formulas
 from gpuscale.backends.arrays import home_of, move
 from gpuscale.backends.base import Backend, Flags
+from gpuscale.backends.sorted_columns import sorted_quantiles
 from gpuscale.backends.sparse.block import Run, SparseBlock
-from gpuscale.backends.sparse.columns import (
-    padded_moments,
-    padded_quantiles,
-    summable_parts,
-    with_zeros,
-)
+from gpuscale.backends.sparse.columns import padded_moments, summable_parts, with_zeros
 from gpuscale.backends.sparse.groups import Padding, similar_lines
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import Affine, Log, Map, Quantile, UnitNorm
+from gpuscale.selection.tally import Query
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe
 from gpuscale.typing import Array, Counts, Floats
 
@@ -124,12 +121,14 @@ class SparseBackend(Backend):
             values = padding.gather(block.data, np.nan)
             if center is not None:
                 values = abs(values - xp.asarray(center[columns])[:, None])
-            quantiles[:, columns] = padded_quantiles(
-                xp, values, levels, at_zero[columns], zeros[columns]
-            )
+            unstored = at_zero[columns], zeros[columns]
+            quantiles[:, columns] = sorted_quantiles(xp.sort(values, axis=1), levels, unstored)
 
         self._each_group(find, block, overhead=len(quantiles))
         return quantiles
+
+    def tally(self, block: SparseBlock, query: Query) -> NoReturn:
+        raise TypeError("Sparse batches are made dense for selection.")
 
     def power_sums(self, block: SparseBlock, probe: PowerProbe) -> NoReturn:
         raise TypeError("A power transform needs dense data.")

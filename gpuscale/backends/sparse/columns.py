@@ -7,8 +7,8 @@ import numpy as np
 
 from gpuscale.backends.arrays import move
 from gpuscale.floats import two_sum
-from gpuscale.summaries import Levels, Moments, interpolate
-from gpuscale.typing import Array, Counts, Floats
+from gpuscale.summaries import Moments
+from gpuscale.typing import Array, Floats
 
 
 def padded_moments(xp: Any, values: Array, weights: Array) -> Moments:
@@ -43,24 +43,3 @@ def with_zeros(stored: Moments, zeros: Floats) -> Moments:
     """Moments with the given count or weight of zeros merged in."""
     nothing = np.where(zeros > 0, 0.0, np.nan)
     return stored.merge(replace(stored, count=zeros, mean=nothing, mean_low=nothing, std=nothing))
-
-
-def padded_quantiles(
-    xp: Any, values: Array, levels: Levels, extra: Floats, times: Counts
-) -> Floats:
-    """(levels, rows): quantiles of each NaN-padded row, with `extra` added to it `times` times."""
-    values = xp.sort(values, axis=1)
-    stored = move((values == values).sum(axis=1), None)
-    before = move((values < xp.asarray(extra)[:, None]).sum(axis=1), None)
-    count = stored + times
-    counts, which = np.unique(count, return_inverse=True)
-    rank, fraction = levels.ranks(counts)
-    rank, fraction = rank[:, which], fraction[:, which]
-    starts = np.arange(len(values)) * values.shape[1]
-
-    def at(rank: Counts) -> Floats:
-        place = np.where(rank < before, rank, rank - times).clip(0, values.shape[1] - 1)
-        found = move(values.take(xp.asarray(starts + place)), None)
-        return np.where((rank >= before) & (rank < before + times), extra, found)
-
-    return interpolate(at(rank), at(np.minimum(rank + 1, count - 1)), fraction)
