@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +22,9 @@ BLOCK_VALUES = 1 << 25
 
 
 class _Dask(Partitioned):
+    _block_values = math.inf
+    """The size of the largest block, where it is known."""
+
     @abstractmethod
     def _blocks(self) -> list[Any]:
         """Delayed blocks of whole rows."""
@@ -30,7 +34,9 @@ class _Dask(Partitioned):
         return TaskTree(self._blocks())
 
     def run(self, one_pass: Pass) -> PassResult | None:
-        return self._tree.reduce(partial(one_pass.over, are_blocks=True))
+        # Small blocks share a task: a summary of each would cost more than its values do.
+        per_task = max(int(one_pass.joined_values / self._block_values), 1)
+        return self._tree.reduce(replace(one_pass, takes_vectors=True).over, per_task)
 
 
 class DaskArray(_Dask):
@@ -47,6 +53,8 @@ class DaskArray(_Dask):
                 chunks = dict.fromkeys(range(original.ndim), "auto") if too_large else {}
                 self._rows = original.rechunk({**chunks, axis: -1}, method="tasks")
         super().__init__(original, options, np.zeros(shape, original.dtype))
+        if not math.isnan(original.size):
+            self._block_values = math.prod(self._rows.chunksize)
 
     def _blocks(self) -> list[Any]:
         return list(self._rows.to_delayed().flat)

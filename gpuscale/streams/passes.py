@@ -74,16 +74,17 @@ class Pass:
     options: InputOptions
     cost: Cost
     is_first: bool
+    takes_vectors: bool = False
+    """Whether a bare 1-D batch is known to be a feature, as when it is cut from a 1-D array."""
 
-    def over(
-        self, batches: Iterable[Any], shard: int, are_blocks: bool = False
-    ) -> PassResult | None:
-        """None if there are no rows. `shard` numbers these batches among those read elsewhere.
+    @property
+    def joined_values(self) -> int:
+        return ONE_PASS_JOINED_VALUES if self.options.one_pass else JOINED_VALUES
 
-        `are_blocks` says that they were cut from one array or frame: each is then large enough
-        by itself, and a 1-D one is plainly a feature.
-        """
-        reducer = _Reducer(self, shard, are_blocks)
+    def over(self, batches: Iterable[Any], shard: int) -> PassResult | None:
+        """None if there are no rows. `shard` numbers these batches among those read elsewhere."""
+        is_alone = isinstance(batches, list) and len(batches) == 1
+        reducer = _Reducer(self, shard, joins=not is_alone)
         try:
             with sharing_pools():
                 for batch in batches:
@@ -104,10 +105,9 @@ class Pass:
 class _Reducer:
     """The running result of a pass, and the small batches that wait to be summarised."""
 
-    def __init__(self, one_pass: Pass, shard: int, are_blocks: bool) -> None:
+    def __init__(self, one_pass: Pass, shard: int, joins: bool) -> None:
         self._pass, self._options = one_pass, one_pass.options
-        self._shard, self._are_blocks = shard, are_blocks
-        self._capacity = ONE_PASS_JOINED_VALUES if self._options.one_pass else JOINED_VALUES
+        self._shard, self._joins = shard, joins
         self.latest: Data | None = None
         self._schema: Schema | None = None
         self._result: PassResult | None = None
@@ -142,8 +142,10 @@ class _Reducer:
                 self._reduce(run, data)
             return
         # Summarising a sparse block takes time for each feature, however few values it stores.
-        capacity = self._capacity if is_dense else max(JOINED_VALUES // 2, 4 * data.n_features)
-        if self._are_blocks or 4 * size_of(block) >= capacity:
+        capacity = (
+            self._pass.joined_values if is_dense else max(JOINED_VALUES // 2, 4 * data.n_features)
+        )
+        if not self._joins or 4 * size_of(block) >= capacity:
             self._reduce(block, data)
             return
         buffer = self._join(block, data, capacity)
@@ -156,7 +158,7 @@ class _Reducer:
 
     def _read(self, batch: Any) -> Data:
         data = self.latest = read(batch, self._options)
-        if data.is_vector and not (data.is_series or self._are_blocks):
+        if data.is_vector and not (data.is_series or self._pass.takes_vectors):
             raise ValueError(
                 "A batch is a 1D array, which may be one row or one feature. Reshape it with "
                 "x[None] if it is a row, or with x[:, None] if it is a feature."

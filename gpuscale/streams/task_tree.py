@@ -21,8 +21,8 @@ class TaskTree:
         """`blocks` come from one call of `to_delayed`, and so share one graph."""
         self._graph, self._keys = dict(blocks[0].dask), [block.key for block in blocks]
 
-    def reduce(self, summarise: Callable[[list[Any], int], S | None]) -> S | None:
-        """`summarise` gets a list of one block, and that block's number."""
+    def reduce(self, summarise: Callable[[list[Any], int], S | None], per_task: int) -> S | None:
+        """`summarise` gets a list of `per_task` adjacent blocks, and the number of the first."""
         token, graph = uuid.uuid4().hex, dict(self._graph)
         # The function can carry megabytes of edges: as a node, it goes to each worker once.
         shared = f"gpuscale-op-{token}"
@@ -33,9 +33,10 @@ class TaskTree:
             graph[key] = Task(key, function, *arguments)
             return TaskRef(key)
 
+        blocks = [TaskRef(key) for key in self._keys]
         level = [
-            add("summarise", operator.call, TaskRef(shared), List(TaskRef(key)), number)
-            for number, key in enumerate(self._keys)
+            add("summarise", operator.call, TaskRef(shared), List(*blocks[i : i + per_task]), i)
+            for i in range(0, len(blocks), per_task)
         ]
         while len(level) > 1:
             level = [
