@@ -13,7 +13,6 @@ added up in float64.
 
 from collections.abc import Callable
 from functools import partial, reduce
-from math import factorial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -51,6 +50,9 @@ _DOT_BYTES = 2048
 BLAS would also split a long one among threads, and the sum would depend on their number.
 """
 _CACHE_LINE = 64
+_SHORT_COLUMN = 64
+"""Up to so many rows, NumPy's loops are made to run across the features instead."""
+_FACTORIALS = np.arange(POWER_TERMS).clip(1).cumprod()[:, None, None]
 
 BySide: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Takes a row of a `_Table` and room for a tile; gives each value the entry of its side."""
@@ -72,7 +74,8 @@ def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
     (block,) = arrange(block)
     base = (probe.anchor + probe.offset) + probe.offset_low
     sample = _spaced_values(block)
-    precision = FLOAT64 if probe.precise else float_for(block.dtype)
+    short = block.size <= _SHORT_COLUMN * block.shape[1]
+    precision = FLOAT64 if probe.precise or short else float_for(block.dtype)
     if precision == FLOAT32 and not _suits_float32(sample, probe, base):
         precision = FLOAT64
     offset = split(probe.offset[None], probe.offset_low, precision)
@@ -124,7 +127,7 @@ def _tile_sums(table: _Table, narrow: bool, tile: np.ndarray) -> Floats:
     sides, features, _ = table.rate.shape
     precision, rows = table.rate.dtype, tile.size // features
     pieces, length = _pieces(rows, precision)
-    arrays = scratch("packed", (POWER_TERMS + 3, features, pieces * length), precision)
+    arrays = _scratch_tiles("packed", (POWER_TERMS + 3, features, pieces * length), precision)
     # A side's weight is 1 on its values and 0 elsewhere: both u**0 and v**0.
     x, powers, factors = arrays[0], arrays[POWER_TERMS:0:-1], arrays[POWER_TERMS:]
     u, (weight, once, twice) = powers[1], factors
@@ -132,7 +135,7 @@ def _tile_sums(table: _Table, narrow: bool, tile: np.ndarray) -> Floats:
     x[:, :rows].reshape(by_feature.shape)[...] = by_feature
     x[:, rows:] = x[:, :1]  # Padding that is quick to work on, and that no side will count.
 
-    members = scratch("mask", (sides, *x.shape), bool)
+    members = _scratch_tiles("mask", (sides, *x.shape), np.dtype(bool))
     if sides == 1:
         np.equal(x, x, out=members[0])
     else:
@@ -159,9 +162,16 @@ def _tile_sums(table: _Table, narrow: bool, tile: np.ndarray) -> Floats:
         if sides == 2 or v is x:
             np.multiply(weight, v, out=once)
         np.square(once, out=twice)
-        found = _products(powers, factors, pieces)
-        sums[:, :, :, side] = np.where(np.array([mild, ~mild])[:, None, None], found, 0.0)
+        sums[:, :, :, side] = _products(powers, factors, pieces)
+    keep_where(np.array([gentle, ~gentle])[:, None, None], sums)
     return sums
+
+
+def _scratch_tiles(slot: str, shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
+    count, features, rows = shape
+    if rows <= _SHORT_COLUMN:
+        return scratch(slot, (count, rows, features), dtype).swapaxes(1, 2)
+    return scratch(slot, shape, dtype)
 
 
 def _pieces(rows: int, precision: np.dtype) -> tuple[int, int]:
@@ -227,6 +237,8 @@ def _expm1(t: np.ndarray, room: np.ndarray) -> None:
 
 def _products(powers: np.ndarray, factors: np.ndarray, pieces: int) -> Floats:
     """(j, k, features): the sums of factor j times u**k, taken one piece at a time."""
+    if powers.shape[-1] <= _SHORT_COLUMN:
+        return np.asarray(np.einsum("kfr,jfr->jkf", powers, factors))
     a, b = (
         each.reshape(*each.shape[:2], pieces, -1).transpose(1, 2, 0, 3)
         for each in (powers, factors)
@@ -236,29 +248,38 @@ def _products(powers: np.ndarray, factors: np.ndarray, pieces: int) -> Floats:
 
 
 def _from_moments(moments: Floats, rate: Floats) -> Floats:
-    """With r = rate + d: g = sum(r**j u**(j+1) / (j+1)!), and g**2 is a like sum."""
-    total = np.zeros((2, POWER_TERMS, *rate.shape))
-    for j in reversed(range(len(moments) - 1)):
-        # Horner's rule, on series in d.
-        lower = total[:, :-1].copy()
-        total *= rate
-        total[:, 1:] += lower
-        total[0, 0] += moments[j] / factorial(j + 1)
-        total[1, 0] += moments[j + 1] * ((2 ** (j + 2) - 2) / factorial(j + 2))
-    return total
+    """The series in d of the sums of g and g**2, from the sums of u, u**2, u**3 and so on.
+
+    With r = rate + d, each is a sum over j of r**j / j! times a derivative at r = 0: for g that
+    is u**(j + 1) / (j + 1), and for g**2 it is u**(j + 2) (2**(j + 2) - 2) / ((j + 1) (j + 2)).
+    """
+    orders = len(moments) - 1
+    j = np.arange(orders)[:, None, None]
+    derivatives = np.empty((2, orders, *rate.shape))
+    np.multiply(moments[:-1], 1 / (j + 1), out=derivatives[0])
+    np.multiply(moments[1:], (2 ** (j + 2) - 2) / ((j + 1) * (j + 2)), out=derivatives[1])
+    taylor = rate * (1 / np.maximum(j, 1))  # Becomes rate**j / j!.
+    taylor[0] = 1
+    for order in range(2, orders):
+        taylor[order] *= taylor[order - 1]
+    series = np.empty((2, POWER_TERMS, *rate.shape))
+    for k in range(POWER_TERMS):
+        np.einsum("qjsf,jsf->qsf", derivatives[:, k:], taylor[: orders - k], out=series[:, k])
+    series *= 1 / _FACTORIALS
+    return series
 
 
 def _from_growth(sums: Floats, rate: Floats) -> Floats:
-    """With r = rate + d: r g = w exp(d u) + expm1(d u)."""
+    """The same series from steep sums. With r = rate + d, r g = v exp(d u) + expm1(d u)."""
     k = np.arange(POWER_TERMS)[:, None, None]
-    plain, once, twice = sums[0] * (k > 0), sums[1], sums[2]
-    weight = 1 / np.maximum(k, 1).cumprod(axis=0)
-    values = weight * (once + plain)
-    squares = weight * (2**k * twice + (2 ** (k + 1) - 2) * once + (2**k - 2) * plain)
+    bare, once, twice = sums[0] * (k > 0), sums[1], sums[2]
+    series = np.array([once + bare, 2**k * twice + (2 ** (k + 1) - 2) * once + (2**k - 2) * bare])
+    series *= 1 / _FACTORIALS
     # A rate of zero is gentle everywhere, so these sums are zero.
     rate = np.where(rate == 0, 1.0, rate)
-    for series in (values, squares, squares):
-        series[0] /= rate
+    for divided in (series, series[1:]):  # By r, and the squares by r once more.
+        divided[:, 0] /= rate
         for term in range(1, POWER_TERMS):
-            series[term] = (series[term] - series[term - 1]) / rate
-    return np.array([values, squares])
+            divided[:, term] -= divided[:, term - 1]
+            divided[:, term] /= rate
+    return series
