@@ -70,7 +70,10 @@ class Source(ABC):
 
     @abstractmethod
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
-        """Exact (levels, features) quantiles of x, or of |x - center|."""
+        """Exact (levels, features) quantiles of x, or of |x - center|.
+
+        Weights count as repeated rows, for quantiles of x by the averaged inverted CDF.
+        """
 
     @abstractmethod
     def survey(self, rows: int) -> tuple[Extrema, "Source"]:

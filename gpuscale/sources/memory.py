@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
 from gpuscale.backends.cpu.tiles import spans
+from gpuscale.backends.weighted_quantiles import weighted_quantiles
 from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source, affordable_rows
 from gpuscale.summaries import Extrema, Levels
@@ -37,6 +38,8 @@ class MemorySource(Source):
         return op(self.part)
 
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
+        if self.part.weights is not None and center is None:
+            return weighted_quantiles(self.part.block, self.part.weights, levels)
         return self.part.backend.quantiles(self.part.unweighted_block(), levels, center)
 
     def check(self, map: Map) -> None:

@@ -4,11 +4,18 @@ import numpy as np
 
 from gpuscale.sources.base import Source
 from gpuscale.sources.memory import MemorySource
+from gpuscale.summaries import Levels
+from gpuscale.typing import Floats
 
 
 class SparseSource(MemorySource):
     def rows(self) -> int:
         return int(self.part.block.shape[0])
+
+    def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
+        if self.part.weights is not None:
+            raise NotImplementedError("sample_weight is not supported for sparse input.")
+        return super().quantiles(levels, center)
 
     def subsample(self, values: int, random: np.random.RandomState) -> Source:
         """All of it: drawing stored values takes longer than sorting them, and loses detail."""
