@@ -52,3 +52,11 @@ def data_changed(how: str) -> ValueError:
         "rows, in any order. Turn off random augmentation, and drop_last if the rows are "
         "shuffled; a function must return a new iterator each time."
     )
+
+
+def gradient_through_statistics(subject: str) -> RuntimeError:
+    return RuntimeError(
+        f"{subject} takes its statistics from X as constants, so its gradient would be wrong. To "
+        "differentiate through them, use gpuscale.nn.WindowScaler(detach=False). To hold them "
+        "fixed, fit a scaler on X.detach(), then call its transform or its to_torch() layer."
+    )

@@ -1,19 +1,21 @@
 """Each scaler as one call. Further keywords, such as `device`, go to the class."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
-from narwhals.dependencies import is_into_dataframe
+from sklearn import get_config
 
-from gpuscale.errors import BadColumnError
-from gpuscale.inputs.base import SparseRule, reshape_error
-from gpuscale.inputs.readers import as_array
-from gpuscale.private_apis import Options, array_api, validate_parameter_constraints
+from gpuscale.errors import BadColumnError, gradient_through_statistics
+from gpuscale.inputs.base import InputOptions, SparseRule, reshape_error
+from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.readers import as_array, as_table, read
+from gpuscale.inputs.tensors import is_differentiated, not_compiled
+from gpuscale.private_apis import Options, validate_parameter_constraints
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.log import LogTransformer
@@ -21,11 +23,14 @@ from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.maxabs import MaxAbsScaler
 from gpuscale.scalers.minmax import MinMaxScaler
 from gpuscale.scalers.normalizer import Normalizer
+from gpuscale.scalers.output import frame_library, require_dense, to_frame
 from gpuscale.scalers.power import PowerTransformer
 from gpuscale.scalers.quantile import QuantileTransformer
 from gpuscale.scalers.robust import RobustScaler
 from gpuscale.scalers.standard import StandardScaler
 from gpuscale.typing import Floats
+
+_AXIS = Options(Integral, {0, 1})
 
 
 class _CscStandardScaler(StandardScaler):
@@ -250,6 +255,7 @@ def quantile_transform(
     return _call(QuantileTransformer, **locals())
 
 
+@not_compiled
 def normalize(
     X: Any,
     norm: Literal["l1", "l2", "max"] = "l2",
@@ -280,21 +286,27 @@ def normalize(
     """
     scaler = Normalizer(norm, copy=copy, **params).set_output(transform="default")
     _validate("return_norm", return_norm, "boolean")
-    rows = _oriented(scaler, X, axis, 1)
+    _validate("axis", axis, _AXIS)
+    if return_norm and is_differentiated(X):
+        raise RuntimeError(
+            "The norms of return_norm=True have no gradient: pass X.detach(), or take them from "
+            "torch.linalg.vector_norm."
+        )
+    rows = X if axis == 1 else _transposed(scaler, X)
+    has_names = isinstance(rows, Mapping) or hasattr(rows, "columns") or hasattr(rows, "dims")
     with _naming_rows(axis == 1):
         peaks = _row_peaks(rows, scaler) if return_norm else None
     # A frame is fitted too, or its names would draw a warning.
     with _naming_rows(axis == 0):
-        scaled = (scaler.fit_transform if is_into_dataframe(rows) else scaler.transform)(rows)
+        scaled = (scaler.fit_transform if has_names else scaler.transform)(rows)
     result = scaled if axis == 1 else scaled.T
     if peaks is None:
         return result
     # A row was divided by its norm, and so was its largest magnitude.
     norms = peaks / _row_peaks(scaled, scaler)
-    if array_api.is_array_api_obj(scaled):
-        xp = array_api.array_namespace(scaled)
-        return result, xp.asarray(norms, dtype=scaled.dtype, device=array_api.device(scaled))
-    return result, norms
+    # Those of a dense array or tensor take its kind, device and dtype.
+    column = hasattr(scaled, "__dlpack__") and read(scaled[:, 0], InputOptions("normalize"))
+    return result, column.holding(norms) if isinstance(column, Dense) else norms
 
 
 def _row_peaks(X: Any, scaler: Normalizer) -> Floats:
@@ -307,11 +319,23 @@ def _call(kind: type[Transformer], X: Any, axis: int, params: dict[str, Any], **
     return _along(kind(**named, **params), X, axis)
 
 
+@not_compiled
 def _along(scaler: Transformer, X: Any, axis: int) -> Any:
-    X = _oriented(scaler, X, axis, 0)
-    with _naming_rows(axis == 1):
-        result = scaler.fit_transform(X)
-    return result if axis == 0 else result.T
+    _validate("axis", axis, _AXIS)
+    if is_differentiated(X) and scaler._learns_from_values():
+        raise gradient_through_statistics("This function")
+    if axis == 0:
+        return scaler.fit_transform(X)
+    library, columns = frame_library(scaler, get_config()), _transposed(scaler, X)
+    if library is not None:
+        require_dense(hasattr(columns, "tocsr"), library)
+    with _naming_rows(True):
+        result = scaler.set_output(transform="default").fit_transform(columns).T
+    if library is None or hasattr(columns, "dask"):
+        return result
+    if table := as_table(X):
+        return to_frame(result, table.names, table.pandas_index(), library)
+    return to_frame(result, [f"x{place}" for place in range(result.shape[1])], None, library)
 
 
 @contextmanager
@@ -329,20 +353,16 @@ def _validate(name: str, value: Any, constraint: Any) -> None:
     validate_parameter_constraints({name: [constraint]}, {name: value}, "the function")
 
 
-def _oriented(scaler: Transformer, X: Any, axis: int, usual: int) -> Any:
-    """X as the class takes it: transposed, if `axis` is not the `usual` one."""
-    _validate("axis", axis, Options(Integral, {0, 1}))
-    if axis == usual:
-        return X
-    scaler.set_output(transform="default")
-    return _transposed(scaler, X)
-
-
 def _transposed(scaler: Transformer, X: Any) -> Any:
     if scaler.channel_axis is not None or scaler.columns is not None:
         raise ValueError("channel_axis and columns go with neither another axis nor return_norm.")
-    if is_into_dataframe(X) or not hasattr(X, "T"):
+    if as_table(X) or not hasattr(X, "T") or hasattr(X, "obs"):
         X = as_array(X)
-    if X.ndim != 2:
+    if X.ndim > 2:
+        raise ValueError(
+            f"axis and return_norm are for 2-D input, and X is {X.ndim}-D. Leave them at their "
+            "defaults, and name the axis that holds the features with channel_axis."
+        )
+    if X.ndim < 2:
         raise reshape_error(f"{X.ndim}D")
     return X.T

@@ -2,17 +2,16 @@
 
 from typing import Any, TypeAlias
 
-import narwhals as nw
 import numpy as np
 
 from gpuscale.backends.arrays import move
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import InputOptions
-from gpuscale.inputs.columnar import select_columns
 from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.frames import Series, wrap
+from gpuscale.inputs.frames import Series, places_of, selected_names
 from gpuscale.inputs.integers import coarse_columns, require_resolution
-from gpuscale.inputs.readers import read
+from gpuscale.inputs.readers import as_table, read
+from gpuscale.inputs.tables.base import Table
 from gpuscale.scalers.features import require_frame
 
 Name: TypeAlias = str | int
@@ -21,11 +20,13 @@ Column: TypeAlias = np.ndarray | BadColumnError
 
 def read_columns(X: Any, options: InputOptions) -> dict[Name, Column]:
     """Each column's values on the host, or why they are not numbers that float64 holds."""
-    frame = wrap(X)
-    if isinstance(frame, nw.DataFrame) and frame.columns:
-        if options.columns is not None:
-            frame = select_columns(frame, options.columns)
-        return {series.name: _read_series(series, options) for series in frame.iter_columns()}
+    table = as_table(X)
+    if table and table.names:
+        names = table.names if options.columns is None else options.columns
+        if callable(names):
+            names = selected_names(table, names)
+        places = zip(names, places_of(table, names), strict=True)
+        return {name: _read_series(table.take([place]), options) for name, place in places}
     data = read(X, options)
     if not isinstance(data, Dense):
         raise TypeError(
@@ -36,9 +37,9 @@ def read_columns(X: Any, options: InputOptions) -> dict[Name, Column]:
     return dict(zip(data.labels or range(data.n_features), _columns_of(data), strict=True))
 
 
-def _read_series(series: nw.Series[Any], options: InputOptions) -> Column:
+def _read_series(table: Table, options: InputOptions) -> Column:
     try:
-        return _columns_of(Series(series.to_native(), options, series))[0]
+        return _columns_of(Series(table.native, options, table))[0]
     except BadColumnError as error:
         return error
 

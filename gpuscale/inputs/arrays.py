@@ -11,10 +11,15 @@ from gpuscale.inputs.dense import Dense, float_dtype
 from gpuscale.inputs.integers import is_wide
 from gpuscale.typing import Array
 
+READY_DTYPES = frozenset(map(np.dtype, "?bBhHiIqQefd"))
+"""NumPy's dtypes that the backends read as they are."""
+
 
 def numeric(array: Array) -> Array:
     """The array in a dtype that the backends read; itself if it has one."""
     dtype = array.dtype
+    if dtype in READY_DTYPES:
+        return array
     if dtype.kind == "c":
         raise ValueError("Complex data not supported.")
     if dtype.kind in "mM":
@@ -46,17 +51,19 @@ class Masked(Dense):
     def _has_wide_integers(self) -> bool:
         return is_wide(self.stored.dtype)
 
-    def _stored_column(self, column: int) -> Array:
-        return self.as_block(self.stored)[:, column][~np.isnan(super()._stored_column(column))]
+    def stored_column(self, column: int) -> Array:
+        values = self.as_block(self.stored)[:, self.position_of(column)]
+        return values[~np.isnan(super().stored_column(column))]
 
 
 def read_array(X: Any, options: InputOptions) -> Data | None:
+    if type(X) is np.ndarray and X.dtype in READY_DTYPES:
+        return Dense(X, options, X)
     if isinstance(X, np.ndarray):
-        if type(X) is not np.ndarray:
-            if isinstance(X, np.ma.MaskedArray):
-                return Masked(X, options)
-            if isinstance(X, np.matrix):
-                raise TypeError("np.matrix is not supported. Convert it with np.asarray.")
+        if isinstance(X, np.ma.MaskedArray):
+            return Masked(X, options)
+        if isinstance(X, np.matrix):
+            raise TypeError("np.matrix is not supported. Convert it with np.asarray.")
         return read_array_like(X, options)
     if is_instance(X, "cupy", "ndarray"):
         return Dense(X, options, numeric(X))
@@ -64,29 +71,54 @@ def read_array(X: Any, options: InputOptions) -> Data | None:
 
 
 def read_array_like(X: Any, options: InputOptions) -> Data:
-    return _Converted(X, options)
+    values = np.asarray(X)
+    may_hold_text = values.dtype.kind in "OSU" and values.ndim == 2
+    if may_hold_text and (positions := options.positions(values.shape[1])):
+        return _AmongObjects(np.asarray(X, object), options, positions)
+    return _Converted(X, options, values)
 
 
 class _Converted(Dense):
     """Host data, whose array may be a conversion of the original rather than a view of it."""
 
-    def __init__(self, original: Any, options: InputOptions) -> None:
-        values = np.asarray(original)
+    def __init__(self, original: Any, options: InputOptions, values: np.ndarray) -> None:
         self.stored_dtype = values.dtype
         super().__init__(original, options, numeric(values))
 
     def can_overwrite(self) -> bool:
         same = isinstance(self.original, np.ndarray) and self.stored_dtype == self.array.dtype
-        return same and super().can_overwrite()
+        # The arrays of `cudf.pandas` show NumPy only a copy of what they hold on the GPU.
+        is_proxy = hasattr(type(self.original), "__cuda_array_interface__")
+        return same and not is_proxy and super().can_overwrite()
 
     def _has_wide_integers(self) -> bool:
         # Python's integers become floats beside a float, or beyond 64 bits.
         return isinstance(self.original, list | tuple) or is_wide(self.stored_dtype)
 
-    def _stored_column(self, column: int) -> Array:
+    def stored_column(self, column: int) -> Array:
         stored = self.array if is_wide(self.array.dtype) else self._objects
-        return self.as_block(stored)[:, column]
+        return self.as_block(stored)[:, self.position_of(column)]
 
     @cached_property
     def _objects(self) -> np.ndarray:
         return np.asarray(self.original, object)
+
+
+class _AmongObjects(_Converted):
+    """A whole frame as an array of objects, since some columns that pass through are no numbers."""
+
+    is_matched_by_name = True
+
+    def __init__(self, whole: np.ndarray, options: InputOptions, places: tuple[int, ...]) -> None:
+        self.whole, self.places = whole, list(places)
+        features = whole[:, self.places]
+        super().__init__(features, options, features)
+
+    @property
+    def width(self) -> int:
+        return int(self.whole.shape[1])
+
+    def hand_back(self, result: Any) -> Any:
+        whole = self.whole.copy()
+        whole[:, self.places] = result
+        return whole

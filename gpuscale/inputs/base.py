@@ -16,6 +16,7 @@ from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.integers import Suspects
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
+from gpuscale.typing import Floats
 
 _NO_SCOPE = nullcontext()
 _WARNINGS = {
@@ -52,13 +53,23 @@ class InputOptions:
 
     estimator: str
     device: str = "auto"
-    channel_axis: int | None = None
-    columns: tuple[Any, ...] | None = None
+    channel_axis: Any = None
+    """None, a number, or the name of an xarray dimension."""
+    columns: Any = None
+    """None, a tuple of names, or a selector. Reading a frame puts names in a selector's place."""
     sparse: SparseRule = SparseRule()
     one_pass: bool = False
     """Whether a fit reads the rows only once."""
     order: ColumnOrder | None = None
     """After a fit with `columns`: how arrays are read, and how frames come back."""
+    learns_from_values: bool = True
+    """Whether a fit's result depends on the values, and not only on the number of features."""
+    one_feature: bool = False
+    """Whether every value belongs to the only feature, whatever the shape."""
+
+    def positions(self, width: int) -> tuple[int, ...] | None:
+        """Where the features lie in an array of this width, or None if it holds only them."""
+        return self.order and self.order.positions(width, self.estimator)
 
 
 class Data(ABC):
@@ -74,6 +85,8 @@ class Data(ABC):
     is_series = False
     """Whether it is 1-D and plainly a column, where a bare 1-D array could as well be a row."""
     is_sparse = False
+    relabel: Callable[[Any], Any] | None = None
+    """For values that were taken out of a labelled container: puts a result back into one."""
 
     def __init__(self, original: Any, options: InputOptions) -> None:
         self.original, self.options = original, options
@@ -82,6 +95,21 @@ class Data(ABC):
     def labels(self) -> Sequence[Any] | np.ndarray | None:
         """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
         return self.names if self.frame_columns is None else self.options.columns
+
+    @property
+    def width(self) -> int:
+        """The number of features, and of an array's columns that pass through beside them."""
+        return self.n_features
+
+    @property
+    def epsilon(self) -> Floats | float:
+        """The machine epsilon of the dtype that the values are stored in; or of each column's."""
+        return float(np.finfo(np.float64).eps)
+
+    @property
+    def largest_output(self) -> float:
+        """A magnitude that every column of the result can hold."""
+        return float(np.finfo(np.float16).max)
 
     def scope(self) -> AbstractContextManager[Any]:
         """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
@@ -139,7 +167,7 @@ class Data(ABC):
         if flags:
             for flag in flags & ~Flags.BAD_INPUT:
                 warn(_WARNINGS[flag])
-        return result
+        return result if self.relabel is None else self.relabel(result)
 
 
 def is_instance(X: Any, module: str, name: str) -> bool:

@@ -1,9 +1,11 @@
 """Which column is which, once a scaler has been fitted on some columns of a frame."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class ColumnOrder:
     @cached_property
     def places(self) -> tuple[int, ...]:
         """Where each feature lies in the fitted frame."""
+        if unseen := [name for name in self.scaled if name not in self._place_of]:
+            raise ValueError(f"The 'columns' parameter names {unseen}, which the fit did not see.")
         return tuple(self._place_of[name] for name in self.scaled)
 
     def positions(self, width: int, estimator: str) -> tuple[int, ...] | None:
@@ -58,3 +62,13 @@ class ColumnOrder:
         place_of = self._place_of
         known = iter(sorted((name for name in names if name in place_of), key=place_of.__getitem__))
         return [next(known) if name in place_of else name for name in names]
+
+
+def distinct_names(columns: Any) -> tuple[Any, ...]:
+    """The names that the `columns` parameter lists, checked."""
+    names = tuple(columns.tolist() if isinstance(columns, np.ndarray) else columns)
+    # A set's order differs between processes, and a mask would pass for the names 0 and 1.
+    is_mask = not {bool, np.bool_}.isdisjoint(map(type, names))
+    if not names or len(set(names)) < len(names) or is_mask or isinstance(columns, Set):
+        raise ValueError(f"The 'columns' parameter must list distinct names. Got {columns!r}.")
+    return names

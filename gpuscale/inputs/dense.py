@@ -1,8 +1,10 @@
 """NumPy and CuPy arrays of any shape and strides, seen as blocks."""
 
 import math
+from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from gpuscale.backends.arrays import beside, home_of, move, namespace
@@ -15,7 +17,7 @@ from gpuscale.inputs.placement import apply_map, screen_map, source_of
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import Map
 from gpuscale.sources.base import Source
-from gpuscale.typing import Array
+from gpuscale.typing import Array, Floats
 
 
 def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -23,7 +25,23 @@ def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return FLOAT64 if dtype.kind in "biuO" else dtype
 
 
-def feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
+@cache
+def epsilon_of(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(float_dtype(dtype)).eps)
+
+
+@cache
+def largest_of(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+def wait_for(array: Array) -> None:
+    """Finish the work on the current stream, before a GPU's array is used on another one."""
+    if not isinstance(array, np.ndarray):
+        namespace(array).cuda.get_current_stream(array.device.id).synchronize()
+
+
+def feature_axis(ndim: int, channel_axis: int | str | None, estimator: str) -> int:
     if ndim == 0:
         raise reshape_error("scalar")
     if ndim == 1:
@@ -35,6 +53,11 @@ def feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
                 "channel_axis names the axis that holds the features."
             )
         return 1
+    if isinstance(channel_axis, str):
+        raise ValueError(
+            f"channel_axis={channel_axis!r} names a dimension, and only an xarray DataArray has "
+            "such names. For this input, set channel_axis to the axis' number."
+        )
     if not -ndim <= channel_axis < ndim:
         raise ValueError(f"channel_axis={channel_axis} is out of range for {ndim}-D input.")
     return channel_axis % ndim
@@ -43,25 +66,44 @@ def feature_axis(ndim: int, channel_axis: int | None, estimator: str) -> int:
 class Dense(Data):
     """An array. Other libraries' tensors subclass this, over a NumPy or CuPy view of themselves.
 
-    They override `result_dtype`, `can_overwrite`, `new_output` and `scope` as they need.
+    They override `result_dtype`, `can_overwrite`, `new_output`, `hand_back` and `scope`.
     """
 
-    def __init__(self, original: Any, options: InputOptions, array: Array) -> None:
-        super().__init__(original, options)
-        self.array = array
-        shape = array.shape
-        self.axis = feature_axis(len(shape), options.channel_axis, options.estimator)
-        self.is_vector = len(shape) == 1
-        self.n_features = 1 if self.is_vector else shape[self.axis]
-        require_samples(shape, self.n_features, options.estimator)
+    is_matched_by_name = False
+    positions: tuple[int, ...] | None = None
+    """Where the features lie along `axis`, if other columns lie between them and pass through."""
 
+    def __init__(self, original: Any, options: InputOptions, array: Array) -> None:
+        self.original, self.options, self.array = original, options, array
+        shape = array.shape
+        self.is_vector = len(shape) == 1
         self.order = list(range(len(shape)))
         """The axes from the slowest in memory to the fastest."""
         if not array.flags.c_contiguous:
             self.order.sort(key=lambda axis: -abs(array.strides[axis]))
-        sizes = [shape[axis] for axis in self.order]
-        place = 1 if self.is_vector else self.order.index(self.axis)
-        self.block_shape = math.prod(sizes[:place]), self.n_features, math.prod(sizes[place + 1 :])
+        if self.is_vector or options.one_feature:
+            self.axis, self.block_shape = 1, (array.size, 1, 1)
+        else:
+            self.axis = feature_axis(len(shape), options.channel_axis, options.estimator)
+            sizes, place = [shape[axis] for axis in self.order], self.order.index(self.axis)
+            self.block_shape = math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :])
+        self.n_features = self.block_shape[1]
+        require_samples(shape, self.n_features, options.estimator)
+        if options.order and not (self.is_vector or self.is_matched_by_name):
+            self.positions = options.positions(self.n_features)
+            self.n_features = len(options.order.scaled)
+
+    @property
+    def width(self) -> int:
+        return self.block_shape[1]
+
+    @property
+    def epsilon(self) -> Floats | float:
+        return epsilon_of(self.array.dtype)
+
+    @property
+    def largest_output(self) -> float:
+        return largest_of(self.result_dtype)
 
     @property
     def result_dtype(self) -> np.dtype[Any]:
@@ -96,25 +138,70 @@ class Dense(Data):
         with beside(array):
             return array.transpose(self.order).reshape(self.block_shape)
 
+    def feature_block(self) -> Array:
+        """The values to scale. A copy, where other columns lie between the features."""
+        block = self.as_block(self.array)
+        if self.positions is None:
+            return block
+        with beside(block):
+            return block[:, list(self.positions)]
+
+    def finished_array(self) -> Array:
+        """`array`, for use outside its owner's stream."""
+        with self.scope():
+            wait_for(self.array)
+        return self.array
+
+    def pandas_index(self) -> Any:
+        """The rows' labels, where they have any."""
+        return None
+
+    def hand_back(self, result: Any) -> Any:
+        """The last step from what `new_output` made, once that is filled, to the user's object."""
+        return result
+
+    def holding(self, values: Array) -> Any:
+        """Other values of this shape, as the user's kind of object."""
+        with self.scope(), beside(self.array):
+            result, out = self.new_output()
+            out[...] = move(values, home_of(out))
+            return self.hand_back(result)
+
     def source(self, cost: Cost, sample_weight: Any = None) -> Source:
         weights = None if sample_weight is None else self._weights(sample_weight)
-        return source_of(self.as_block(self.array), weights, self.options.device, cost)
+        source = source_of(self.feature_block(), weights, self.options.device, cost)
+        source.epsilon = self.epsilon
+        return source
 
     def screen(self, map: Map) -> Flags:
-        return screen_map(map, self.as_block(self.array), self.options.device)
+        return screen_map(map, self.feature_block(), self.options.device)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
         block = self.as_block(array)
-        if not copy:
-            flags = apply_map(map, block, block, self.options.device, check)
-            if array.ndim > 2 and not namespace(array).may_share_memory(block, array):
-                target = array.transpose(self.order)
-                with beside(array):
-                    target[...] = block.reshape(target.shape)
-            return self.original, flags
-        result, out = self.new_output()
-        return result, apply_map(map, block, self.as_block(out), self.options.device, check)
+        if copy:
+            result, out = self.new_output()
+            flags = self._map_block(map, block, self.as_block(out), check)
+            return self.hand_back(result), flags
+        flags = self._map_block(map, block, block, check)
+        may_be_copy = array.ndim > 2 or self.options.one_feature
+        if may_be_copy and not namespace(array).may_share_memory(block, array):
+            target = array.transpose(self.order)
+            with beside(array):
+                target[...] = block.reshape(target.shape)
+        return self.original, flags
+
+    def _map_block(self, map: Map, block: Array, out: Array, check: bool) -> Flags:
+        if self.positions is None:
+            return apply_map(map, block, out, self.options.device, check)
+        with beside(block):
+            features = block[:, list(self.positions)]
+            scaled = namespace(block).empty_like(features, out.dtype)
+            flags = apply_map(map, features, scaled, self.options.device, check)
+            if out is not block:
+                out[...] = block
+            out[:, list(self.positions)] = scaled
+        return flags
 
     def suspect_integers(self) -> Suspects:
         if not self._has_wide_integers():
@@ -123,21 +210,23 @@ class Dense(Data):
         with self.scope(), beside(self.array):
             if not may_be_coarse(move(self.array[tuple(first)], None)):
                 return {}
-            source = source_of(self.as_block(self.array), None, self.options.device, Cost.LIGHT)
-            extrema = source.extrema()
+            extrema = self.source(Cost.LIGHT).extrema()
             empty = np.flatnonzero(np.isnan(extrema.minimum)).tolist()
             columns = coarse_columns(extrema.minimum, extrema.maximum) + empty
         return {column: self.witnesses_of(column) for column in columns}
 
     def witnesses_of(self, column: int) -> np.ndarray:
         with self.scope(), beside(self.array):
-            return np.asarray(move(witnesses(self._stored_column(column).ravel()), None))
+            return np.asarray(move(witnesses(self.stored_column(column).ravel()), None))
 
     def _has_wide_integers(self) -> bool:
         return is_wide(self.array.dtype)
 
-    def _stored_column(self, column: int) -> Array:
-        return self.as_block(self.array)[:, column]
+    def stored_column(self, column: int) -> Array:
+        return self.as_block(self.array)[:, self.position_of(column)]
+
+    def position_of(self, column: int) -> int:
+        return column if self.positions is None else self.positions[column]
 
     def _weights(self, sample_weight: Any) -> Array:
         """One weight for each entry of the first axis that is not the features', as a block."""

@@ -1,32 +1,28 @@
-"""pandas, Polars and PyArrow frames and series, through narwhals. Columns stay columns."""
+"""Frames and series of any library, and mappings of columns. Columns stay columns."""
 
-import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import narwhals as nw
 import numpy as np
 import scipy.sparse
 
+from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.base import Flags
-from gpuscale.inputs.base import Data, InputOptions, require_samples
-from gpuscale.inputs.columnar import (
-    DTypes,
-    column_values,
-    replace_columns,
-    select_columns,
-    stored_values,
-    to_matrix,
-)
-from gpuscale.inputs.dense import Dense, float_dtype
+from gpuscale.inputs.base import Data, InputOptions, is_instance, require_samples
+from gpuscale.inputs.column_order import distinct_names
+from gpuscale.inputs.dense import Dense, epsilon_of, float_dtype, largest_of
 from gpuscale.inputs.integers import is_wide
 from gpuscale.inputs.placement import apply_map
 from gpuscale.inputs.sparse import Sparse
+from gpuscale.inputs.tables.base import DTypes, NewColumns, Table
+from gpuscale.inputs.tables.pandas import PandasTable
 from gpuscale.maps import Map, Quantile
-from gpuscale.typing import Array
+from gpuscale.typing import Array, Floats
 
 
-def _feature_names(columns: list[Any]) -> np.ndarray | None:
+def feature_names(columns: list[Any]) -> np.ndarray | None:
     """scikit-learn's rule: names count if all are strings, and a mixture is an error."""
     strings = [issubclass(kind, str) for kind in set(map(type, columns))]
     if all(strings):
@@ -40,15 +36,45 @@ def _feature_names(columns: list[Any]) -> np.ndarray | None:
     return None
 
 
-class _Columns(Dense):
-    """Columns of a frame, converted to `array`. `dtypes` are those they are stored in."""
+_widened: WeakKeyDictionary[Map, dict[tuple[Any, ...], Map | None]] = WeakKeyDictionary()
+"""For each map and a frame's dtypes, the map that suits them. None stands for the map itself."""
 
-    frame: nw.DataFrame[Any]
-    dtypes: DTypes
+
+def _for_widened(map: Map, dtypes: DTypes) -> Map:
+    kept, key = _widened.setdefault(map, {}), tuple(dtypes)
+    if key not in kept:
+        suited = map
+        if isinstance(map, Quantile) and not map.inverse:
+            quantiles = map.quantiles.copy()
+            for dtype in set(dtypes):
+                chosen = np.array([stored == dtype for stored in dtypes])
+                quantiles[:, chosen] = map.table(quantiles.dtype, dtype)[:, chosen]
+            suited = replace(map, quantiles=quantiles)
+        kept[key] = None if suited is map else suited
+    return kept[key] or map
+
+
+class _Columns(Dense):
+    """The columns of a table, converted to one array. `dtypes` are those they are stored in."""
+
+    is_matched_by_name = True
+
+    def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
+        width = len(table.names)
+        shape = (table.count_rows(),) if self.is_series else (table.count_rows(), width)
+        require_samples(shape, width, options.estimator)
+        self.table = table
+        matrix, self.dtypes, self._is_copy = table.numbers()
+        super().__init__(original, options, matrix[:, 0] if self.is_series else matrix)
 
     @property
-    def labels(self) -> list[Any] | None:
-        return self.frame.columns
+    def epsilon(self) -> Floats | float:
+        if len(set(self.dtypes)) == 1:
+            return epsilon_of(self.dtypes[0])
+        return np.array(list(map(epsilon_of, self.dtypes)))
+
+    def pandas_index(self) -> Any:
+        return self.table.pandas_index()
 
     def can_overwrite(self) -> bool:
         return False
@@ -56,142 +82,159 @@ class _Columns(Dense):
     def _has_wide_integers(self) -> bool:
         return any(map(is_wide, set(self.dtypes)))
 
-    def _stored_column(self, column: int) -> Array:
-        return stored_values(self.frame[:, column])
+    def stored_column(self, column: int) -> Array:
+        return self.table.stored_values(column)
 
 
 class Series(_Columns):
-    """One feature, whose name only messages use."""
+    """One feature, whose name only messages use. The result is an array."""
 
     is_series = True
 
-    def __init__(self, original: Any, options: InputOptions, series: nw.Series[Any]) -> None:
-        values, dtype = column_values(series)
-        self.frame, self.dtypes = series.alias("values").to_frame(), [dtype]
-        super().__init__(original, options, values)
-        self.name = series.name
-
     @property
     def labels(self) -> list[Any] | None:
-        return [self.name] if self.name else None
+        return None if self.table.names == [""] else self.table.names
+
+    def holding(self, values: Array) -> Any:
+        values = move(values, home_of(self.array))
+        frame = self.table.replace([NewColumns([0], values[:, None])])
+        return self.table.like(frame).series(0)
 
 
 class Frame(_Columns):
     """A frame whose columns are all scaled. As in scikit-learn, the result is an array."""
 
-    def __init__(self, original: Any, options: InputOptions, frame: nw.DataFrame[Any]) -> None:
-        require_samples(frame.shape, frame.shape[1], options.estimator)
-        self.frame, self.names = frame, _feature_names(frame.columns)
-        matrix, self.dtypes = to_matrix(frame)
-        super().__init__(original, options, matrix)
+    def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
+        self.names = feature_names(table.names)
+        super().__init__(original, options, table)
         if self.axis != 1:
             raise ValueError("A frame's features are its columns: leave channel_axis at None.")
 
+    @property
+    def labels(self) -> list[Any] | None:
+        return self.table.names if len(self.table.names) == self.n_features else None
+
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        if isinstance(map, Quantile) and not map.inverse and self._narrow_columns():
-            map = self._rounded_as_stored(map)
-        # Columns of several dtypes or buffers were gathered in a copy, which can hold the result.
-        memory, is_pandas = self.array.flags, self.frame.implementation.is_pandas_like()
-        gathered = memory.owndata or not is_pandas or len(set(self.dtypes)) > 1
-        if gathered and memory.writeable and self.array.dtype == self.result_dtype:
-            out, block = self.array, self.as_block(self.array)
+        array = self.array
+        has_widened = any(d.kind == "f" and d != array.dtype for d in set(self.dtypes))
+        if has_widened and self.n_features == len(self.dtypes):
+            map = _for_widened(map, self.dtypes)
+        # Where the columns were gathered in a copy, that can hold the result.
+        if self._is_copy and array.dtype == self.result_dtype and array.flags.f_contiguous:
+            out, block = array, self.as_block(array)
             flags = apply_map(map, block, block, self.options.device, check)
         else:
             out, flags = super().apply(map, copy, check)
-        if flags and Flags.NO_PREIMAGE in flags and self._narrow_columns():
-            flags = self._invert_as_stored(map, self.as_block(out))
+        if has_widened and flags and Flags.NO_PREIMAGE in flags:
+            flags = self._invert_as_stored(map, out)
         return out, flags
 
     def raise_for_bad_input(self, map: Map) -> None:
-        self.array = to_matrix(self.frame)[0]  # The result may have been written over it.
+        # The result may have been written over the copy.
+        self.array = self.table.numbers().matrix
         super().raise_for_bad_input(map)
-
-    def _reread(self) -> Array:
-        return self.as_block(to_matrix(self.frame)[0])
-
-    def _narrow_columns(self) -> dict[np.dtype[Any], np.ndarray]:
-        """Masks of the columns whose floats the matrix has widened."""
-        narrow = (d for d in set(self.dtypes) if d.kind == "f" and d != self.array.dtype)
-        return {dtype: np.array([stored == dtype for stored in self.dtypes]) for dtype in narrow}
-
-    def _rounded_as_stored(self, map: Quantile) -> Map:
-        """Quantiles rounded as each column was, so that its ties keep their rank."""
-        key = ("columns", *self.dtypes)
-        if key not in map.cache:
-            quantiles = map.quantiles.copy()
-            for dtype, chosen in self._narrow_columns().items():
-                quantiles[:, chosen] = map.table(quantiles.dtype, dtype)[:, chosen]
-            map.cache[key] = replace(map, quantiles=quantiles)
-        rounded: Map = map.cache[key]
-        return rounded
 
     def _invert_as_stored(self, map: Map, out: Array) -> Flags:
         """Redo the narrow columns: what counts as on the domain's edge depends on the dtype."""
-        block = self._reread()
-        for dtype, chosen in self._narrow_columns().items():
-            narrow = np.where(chosen[:, None], block, np.nan).astype(dtype)
+        matrix, xp = self.table.numbers().matrix, namespace(out)
+        for dtype in {d for d in self.dtypes if d.kind == "f" and d != matrix.dtype}:
+            chosen = xp.array([stored == dtype for stored in self.dtypes])
+            narrow = xp.where(chosen, matrix, np.nan).astype(dtype)[:, :, None]
             apply_map(map, narrow, narrow, self.options.device, check=False)
-            out[:, chosen] = narrow[:, chosen]
-        return Flags.NO_PREIMAGE if (np.isnan(out) > np.isnan(block)).any() else Flags.NONE
+            out[:, chosen] = narrow[:, chosen, 0]
+        return Flags.NO_PREIMAGE if (xp.isnan(out) > xp.isnan(matrix)).any() else Flags.NONE
 
 
-class Selection(Frame):
-    """The named columns of a frame. The result is the frame, with those columns replaced."""
+class NamedColumns(Frame):
+    """The columns that `columns=` names. The result is the frame, with those columns replaced."""
 
-    def __init__(self, original: Any, options: InputOptions, whole: nw.DataFrame[Any]) -> None:
-        super().__init__(original, options, select_columns(whole, options.columns or ()))
-        self.whole = whole
-        self.frame_columns = np.fromiter(whole.columns, object)
+    def __init__(self, original: Any, options: InputOptions, whole: Table) -> None:
+        if callable(options.columns):
+            options = replace(options, columns=selected_names(whole, options.columns))
+        self.whole, self.places = whole, places_of(whole, options.columns)
+        super().__init__(original, options, whole.take(self.places))
+        self.frame_columns = np.fromiter(whole.names, object, len(whole.names))
 
     @property
     def result_dtype(self) -> np.dtype[Any]:
         """Integers come back as float64, even beside a narrower float."""
         return np.result_type(*map(float_dtype, set(self.dtypes)))
 
+    @property
+    def largest_output(self) -> float:
+        return min(largest_of(float_dtype(dtype)) for dtype in set(self.dtypes))
+
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         out, flags = super().apply(map, copy, check)
-        columns = [
-            values.astype(float_dtype(dtype), copy=False)
-            for values, dtype in zip(out.T, self.dtypes, strict=True)
-        ]
-        result = replace_columns(self.whole, self.frame, columns)
-        if _is_record_batch(self.original):
-            (result,) = result.combine_chunks().to_batches()
-        return result, flags
+        with beside(out):
+            new, overflows = self._in_own_dtypes(out, check)
+            result = self.whole.replace(new)
+        return self._in_fitted_order(result), flags | Flags.OVERFLOW if overflows else flags
+
+    def _in_own_dtypes(self, out: Array, check: bool) -> tuple[list[NewColumns], bool]:
+        """The columns of each float dtype, and whether narrowing to it made a value infinite."""
+        dtypes = {float_dtype(dtype) for dtype in set(self.dtypes)}
+        if len(dtypes) == 1:
+            return [NewColumns(self.places, out)], False
+        new, overflows, xp = [], False, namespace(out)
+        for dtype in dtypes:
+            features = [at for at, own in enumerate(self.dtypes) if float_dtype(own) == dtype]
+            wide = out[:, features]
+            with np.errstate(over="ignore"):
+                values = wide.astype(dtype, copy=False)
+            if check and values is not wide and xp.isinf(values).any():
+                overflows = True
+            new.append(NewColumns([self.places[at] for at in features], values))
+        return new, overflows
+
+    def _in_fitted_order(self, result: Any) -> Any:
+        order, names = self.options.order, self.whole.names
+        if order is None or tuple(names) == order.frame:
+            return result
+        table = self.whole.like(result)
+        return table.take(places_of(table, order.arranged(names))).native
+
+    def as_frame(self, result: Any, library: str) -> Any:
+        """The result of `apply` in pandas or Polars."""
+        return self.whole.like(result).as_frame(library)
 
 
-def _is_record_batch(X: Any) -> bool:
-    """Parquet readers give these, and narwhals takes only tables."""
-    return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
+def places_of(table: Table, names: Any) -> list[int]:
+    place_of = {name: place for place, name in enumerate(table.names)}
+    if missing := [name for name in names if name not in place_of]:
+        raise ValueError(f"X lacks {missing}, which the 'columns' parameter names.")
+    return [place_of[name] for name in names]
 
 
-def _is_all_sparse(frame: Any) -> bool:
-    """Whether a pandas frame stores only non-zeros, as `get_dummies(sparse=True)` does."""
-    fills = {getattr(dtype, "fill_value", None) for dtype in set(frame.dtypes.tolist())}
-    return fills == {0}
+def selected_names(table: Table, selector: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """What a callable `columns` picks. It may give names, positions or a mask."""
+    frame, names = table.native, table.names
+    if is_instance(selector, "sklearn.compose", "make_column_selector"):
+        frame = frame if hasattr(frame, "iloc") else table.as_frame("pandas", empty=True)
+    picked = selector(frame)
+    if isinstance(picked, slice | str) or not hasattr(picked, "__len__"):
+        raise ValueError(f"A callable 'columns' must return a list of names. Got {picked!r}.")
+    values = picked.tolist() if hasattr(picked, "tolist") else picked
+    kinds = set(map(type, values))
+    if kinds and kinds <= {bool, np.bool_} and len(values) == len(names):
+        values = [name for name, wanted in zip(names, values, strict=True) if wanted]
+    elif kinds == {int} and feature_names(names) is not None and max(values) < len(names):
+        values = [names[place] for place in values]
+    if not len(values):
+        raise ValueError(f"The callable 'columns' picked none of the columns {names!r:.300}.")
+    return distinct_names(values)
 
 
-def wrap(X: Any) -> Any:
-    """X in narwhals, if it is a frame or a series."""
-    if _is_record_batch(X):
-        X = sys.modules["pyarrow"].Table.from_batches([X])
-    return nw.from_native(X, allow_series=True, pass_through=True)
-
-
-def read_frame(X: Any, options: InputOptions) -> Data | None:
-    wrapped = wrap(X)
-    if isinstance(wrapped, nw.Series):
-        return Series(X, options, wrapped)
-    if isinstance(wrapped, nw.DataFrame):
-        if options.columns is not None:
-            return Selection(X, options, wrapped)
-        if wrapped.implementation.is_pandas() and _is_all_sparse(X):
-            data = Sparse(X.sparse.to_coo(), options, scipy.sparse)
-            data.names = _feature_names(wrapped.columns)
-            return data
-        return Frame(X, options, wrapped)
-    if isinstance(wrapped, nw.LazyFrame):
-        raise TypeError(
-            f"{options.estimator} cannot read a lazy frame: collect it, or use fit_batches."
+def read_table(X: Any, options: InputOptions, table: Table) -> Data:
+    if len(set(table.names)) < len(table.names):
+        repeated = {name for name in table.names if table.names.count(name) > 1}
+        raise ValueError(
+            f"Expected unique column names, but X repeats {sorted(map(str, repeated))}."
         )
-    return None
+    if options.columns is not None:
+        return NamedColumns(X, options, table)
+    if isinstance(table, PandasTable) and table.is_sparse():
+        data = Sparse(table.native.sparse.to_coo(), options, scipy.sparse)
+        data.names = feature_names(table.names)
+        return data
+    return Frame(X, options, table)

@@ -1,53 +1,85 @@
-"""Finds the reader for a user's object that is in memory."""
+"""Finds the reader for a user's object that is in memory. No library is imported to tell."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from gpuscale.backends.arrays import move
 from gpuscale.inputs.arrays import read_array, read_array_like
-from gpuscale.inputs.base import Data, InputOptions
+from gpuscale.inputs.base import Data, InputOptions, is_instance
 from gpuscale.inputs.dense import Dense
-from gpuscale.inputs.frames import read_frame
+from gpuscale.inputs.frames import Series, read_table
+from gpuscale.inputs.labelled import read_labelled
 from gpuscale.inputs.sparse import read_sparse
-from gpuscale.inputs.tensors import read_tensor
+from gpuscale.inputs.tables.base import Table
+from gpuscale.inputs.tables.find import frame_as_table, series_as_table
+from gpuscale.inputs.tables.mapping import MappingTable
+from gpuscale.inputs.tensors import read_foreign, read_tensor
 from gpuscale.typing import Array
-
-READERS: list[Callable[[Any, InputOptions], Data | None]] = [
-    read_array,
-    read_sparse,
-    read_tensor,
-    read_frame,
-]
-"""Tried in order. Each returns None for what is not its kind, and imports no library to tell."""
 
 
 def read(X: Any, options: InputOptions) -> Data:
     if isinstance(X, Data):
         return X
-    if hasattr(type(X), "__dask_graph__") and X.__dask_graph__() is not None:
-        raise TypeError(
-            f"A batch, weights or a parameter must be in memory, and this {type(X).__name__} is "
-            "lazy. Give a Dask collection to fit as X, or compute it."
-        )
-    for reader in READERS:
-        data = reader(X, options)
-        if data is not None:
+    # Sparse matrices in the DOK format are mappings too, and cuDF's series are CUDA arrays too.
+    if data := read_array(X, options) or read_tensor(X, options) or read_sparse(X, options):
+        return data
+    if table := as_table(X):
+        return read_table(X, options, table)
+    if table := series_as_table(X):
+        return Series(X, options, table)
+    if is_instance(X, "xarray", "DataArray"):
+        return read_labelled(X, options, read)
+    if not isinstance(X, list | tuple):
+        if data := read_foreign(X, options):
             return data
+        _refuse_collections(X, options.estimator)
+    elif X and isinstance(X[0], Mapping):
+        raise TypeError(
+            f"{options.estimator} cannot read a list of records. Make a frame of it, as "
+            "pandas.DataFrame(X) does, or pass one record at a time."
+        )
     return read_array_like(X, options)
+
+
+def as_table(X: Any) -> Table | None:
+    """X, if it is a frame or a mapping of columns."""
+    if table := frame_as_table(X):
+        return table
+    is_columns = isinstance(X, Mapping) and not hasattr(X, "tocsr")
+    return MappingTable(X, read) if is_columns and not is_instance(X, "xarray", "Dataset") else None
+
+
+def _refuse_collections(X: Any, estimator: str) -> None:
+    """Name the way out for objects that hold data, but that NumPy would misread or read whole."""
+    if is_instance(X, "xarray", "Dataset"):
+        advice = "Pass one variable, or X.to_dataarray() with channel_axis='variable'."
+    elif hasattr(type(X), "__dask_graph__"):
+        advice = (
+            "A batch, weights or a parameter must be in memory. Give a Dask collection to fit as "
+            "X, or compute it."
+        )
+    elif hasattr(X, "obs") and hasattr(X, "X"):
+        advice = "Pass the AnnData's matrix, as in adata.X = scaler.fit_transform(adata.X)."
+    elif is_instance(X, "torch.utils.data", "Dataset") or is_instance(X, "datasets", "Dataset"):
+        advice = "Give its batches to fit_batches, as a DataLoader does, and transform each."
+    elif isinstance(X, Iterable) and not (hasattr(X, "__getitem__") or isinstance(X, set)):
+        advice = "If it gives batches, pass it to fit_batches, and transform each batch."
+    elif isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
+        advice = "It is a lazy frame: collect it, or use fit_batches."
+    else:
+        return
+    raise TypeError(f"{estimator} cannot read this {type(X).__name__}. {advice}")
 
 
 def as_array(values: Any) -> Array:
     """Dense values of any supported kind as a NumPy or CuPy array."""
-    data = read(values, InputOptions("gpuscale"))
+    data = read(values, InputOptions("gpuscale", channel_axis=-1))
     if not isinstance(data, Dense):
         raise TypeError(f"Expected values in memory, got {type(values).__name__}.")
-    if not isinstance(data.array, np.ndarray):
-        with data.scope():  # The array leaves its owner's stream here.
-            sys.modules["cupy"].cuda.get_current_stream().synchronize()
-    return data.array
+    return data.finished_array()
 
 
 def host_array(values: Any) -> np.ndarray:

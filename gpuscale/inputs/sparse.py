@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse
@@ -13,6 +13,7 @@ import scipy.sparse
 from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import backend_for, choose
+from gpuscale.backends.pools import PrivatePools, private_pools
 from gpuscale.backends.sparse.backend import SparseBackend
 from gpuscale.backends.sparse.block import SparseBlock, from_entries
 from gpuscale.backends.sparse.host import HostSparseBackend, has_duplicates
@@ -20,6 +21,7 @@ from gpuscale.costs import Cost
 from gpuscale.floats import FLOAT32, FLOAT64
 from gpuscale.inputs.arrays import numeric
 from gpuscale.inputs.base import Data, InputOptions, require_samples, reshape_error
+from gpuscale.inputs.dense import epsilon_of, largest_of
 from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, witnesses
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import Map
@@ -90,7 +92,26 @@ class Sparse(Data):
         )
 
     def scope(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.gpu is None else sys.modules["cupy"].cuda.Device(self.gpu)
+        if self.gpu is None:
+            return nullcontext()
+        if self.home is None:
+            return self._pools.in_use()
+        return cast(AbstractContextManager[Any], sys.modules["cupy"].cuda.Device(self.gpu))
+
+    @cached_property
+    def _pools(self) -> PrivatePools:
+        return private_pools(cast(int, self.gpu))
+
+    def __del__(self) -> None:
+        vars(self).pop("_block", None)  # Pools give back only what is free when they are dropped.
+
+    @property
+    def epsilon(self) -> float:
+        return epsilon_of(self.original.dtype)
+
+    @property
+    def largest_output(self) -> float:
+        return largest_of(FLOAT32 if self.original.dtype == FLOAT32 else FLOAT64)
 
     @cached_property
     def _stored(self) -> tuple[SparseBlock, bool]:
@@ -114,7 +135,9 @@ class Sparse(Data):
         self._refuse_negatives()
         if sample_weight is not None:
             weights = move(read_weights(sample_weight, block.shape[0]), self.gpu)
-        return SparseSource(Part(self.backend, block, weights))
+        source = SparseSource(Part(self.backend, block, weights))
+        source.epsilon = self.epsilon
+        return source
 
     def suspect_integers(self) -> Suspects:
         with self.scope():
@@ -183,6 +206,27 @@ class Sparse(Data):
             raise ValueError(f"{self.options.estimator} only accepts non-negative sparse matrices.")
 
 
+class _SomeColumns(Sparse):
+    """A matrix as wide as the fitted frame, whose other columns pass through."""
+
+    def __init__(self, whole: Any, options: InputOptions, library: Any, places: list[int]) -> None:
+        self.whole, self.places = whole, places
+        super().__init__(whole.tocsc()[:, places], options, library)
+
+    def can_overwrite(self) -> bool:
+        return False
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        scaled, flags = super().apply(map, copy, check)
+        width = self.whole.shape[1]
+        columns = np.arange(width)
+        columns[self.places] = width + np.arange(self.n_features)
+        both = self.library.hstack([self.whole, scaled], format="csc", dtype=scaled.dtype)
+        formats = self.options.sparse.formats
+        format = self.whole.format if self.whole.format in formats else formats[0]
+        return both[:, columns].asformat(format), flags
+
+
 def _reaches(values: Array, size: float) -> bool:
     return len(values) > 0 and max(-float(values.min()), float(values.max())) >= size
 
@@ -190,5 +234,7 @@ def _reaches(values: Array, size: float) -> bool:
 def read_sparse(X: Any, options: InputOptions) -> Data | None:
     for library in (scipy.sparse, sys.modules.get("cupyx.scipy.sparse")):
         if library is not None and library.issparse(X):
+            if len(X.shape) == 2 and (positions := options.positions(X.shape[1])):
+                return _SomeColumns(X, options, library, list(positions))
             return Sparse(X, options, library)
     return None

@@ -1,16 +1,30 @@
 """Other libraries' arrays, seen through DLPack or `__cuda_array_interface__` without a copy."""
 
-from typing import Any
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property, wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import require_cupy
+from gpuscale.backends.pools import PrivatePools, private_pools
 from gpuscale.inputs.arrays import numeric
 from gpuscale.inputs.base import Data, InputOptions, is_instance
-from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.dense import Dense, wait_for
 from gpuscale.maps import Map
 from gpuscale.typing import Array
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+OWN_POOL_BYTES = 64 << 20
+"""From this size the work space goes back to the driver, for the array's own library to use.
+
+Freeing waits for the GPU, which would be most of a smaller call.
+"""
 
 DLPACK_CUDA = (2, 13)
 """DLPack's codes for device memory and managed memory."""
@@ -22,17 +36,26 @@ class Foreign(Dense):
     def can_overwrite(self) -> bool:
         return False
 
-    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
-        out, flags = super().apply(map, copy, check)
-        if not check and not isinstance(out, np.ndarray):
-            # The owner does not know our stream, and may reuse its memory once we return.
-            require_cupy().cuda.get_current_stream(out.device.id).synchronize()
-        return self._hand_back(out), flags
+    @cached_property
+    def _pools(self) -> PrivatePools:
+        return private_pools(self.array.device.id)
 
-    def _hand_back(self, out: Array) -> Any:
+    def scope(self) -> AbstractContextManager[Any]:
+        if isinstance(self.array, np.ndarray) or self.array.nbytes < OWN_POOL_BYTES:
+            return super().scope()
+        return self._pools.in_use()
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        result, flags = super().apply(map, copy, check)
+        if not check:
+            # The owner does not know our stream, and may reuse its memory once we return.
+            wait_for(self.array)
+        return result, flags
+
+    def hand_back(self, result: Array) -> Any:
         if hasattr(self.original, "__array_namespace__"):
-            return self.original.__array_namespace__().from_dlpack(out)
-        return out
+            return self.original.__array_namespace__().from_dlpack(result)
+        return result
 
 
 class JaxArray(Foreign):
@@ -54,30 +77,52 @@ class JaxArray(Foreign):
 
         return np.dtype(jax.dtypes.canonicalize_dtype(super().result_dtype))
 
-    def _hand_back(self, out: Array) -> Any:
+    def hand_back(self, result: Array) -> Any:
         import jax
 
         # NumPy's DLPack has no bfloat16.
-        if isinstance(out, np.ndarray):
-            return jax.device_put(out, self.original.sharding)
-        return super()._hand_back(out)
-
-
-def _view(X: Any) -> Array | None:
-    if hasattr(X, "__dlpack_device__") and hasattr(X, "__dlpack__"):
-        # DLPack has no nulls, so Arrow's arrays are left to the readers that know them.
-        if hasattr(X, "__arrow_c_array__"):
-            return None
-        return (require_cupy() if X.__dlpack_device__()[0] in DLPACK_CUDA else np).from_dlpack(X)
-    return require_cupy().asarray(X) if hasattr(X, "__cuda_array_interface__") else None
+        if isinstance(result, np.ndarray):
+            return jax.device_put(result, self.original.sharding)
+        return super().hand_back(result)
 
 
 def read_tensor(X: Any, options: InputOptions) -> Data | None:
     if is_instance(X, "torch", "Tensor"):
-        from gpuscale.inputs.torch_tensors import TorchTensor
+        from gpuscale.inputs.torch_tensors import read_torch
 
-        return TorchTensor(X, options)
-    if is_instance(X, "jax", "Array"):
-        return JaxArray(X, options)
-    view = _view(X)
-    return None if view is None else Foreign(X, options, numeric(view))
+        return read_torch(X, options)
+    return JaxArray(X, options) if is_instance(X, "jax", "Array") else None
+
+
+def read_foreign(X: Any, options: InputOptions) -> Data | None:
+    if hasattr(X, "__dlpack_device__") and hasattr(X, "__dlpack__"):
+        view = (require_cupy() if X.__dlpack_device__()[0] in DLPACK_CUDA else np).from_dlpack(X)
+    elif hasattr(X, "__cuda_array_interface__") and not is_instance(X, "pandas", "Index"):
+        view = require_cupy().asarray(X)
+    else:
+        return None
+    return Foreign(X, options, numeric(view))
+
+
+def is_differentiated(X: Any) -> bool:
+    """Whether X is a torch tensor that autograd follows, in either mode."""
+    if not is_instance(X, "torch", "Tensor"):
+        return False
+    from gpuscale.inputs import torch_tensors
+
+    return torch_tensors.is_differentiated(X)
+
+
+def not_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps `torch.compile` out of a function, whose NumPy calls it would turn into torch's."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        compiler = sys.modules.get("torch.compiler")
+        if compiler is None or not compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        # An error under fullgraph=True quotes the next line, and with it the way out.
+        eager = compiler.disable(function)  # For one graph, use the scaler's to_torch() layer.
+        return cast(R, eager(*args, **kwargs))
+
+    return call

@@ -1,19 +1,56 @@
 """torch tensors: read where they lie, on torch's stream, into outputs that torch allocates."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import require_cupy
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, as_torch, float_dtype, host_view
 from gpuscale.backends.torch.mapping import apply_once
-from gpuscale.inputs.base import InputOptions
+from gpuscale.costs import Cost
+from gpuscale.errors import gradient_through_statistics
+from gpuscale.inputs.base import Data, InputOptions
 from gpuscale.inputs.dense import Dense
 from gpuscale.maps import Map
+from gpuscale.sources.base import Source
 from gpuscale.typing import Array
+
+
+def _is_traced() -> bool:
+    """Whether torch.jit.trace, make_fx or torch.export is recording torch's operators."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling() or get_proxy_mode() is not None
+
+
+def _is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a `torch.func` transform, such as `grad` or `vmap`, hides the tensor's memory."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_differentiated(tensor: torch.Tensor) -> bool:
+    """Whether autograd, in either mode, follows what is computed from the tensor."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor)
+
+
+def refuse_gradient(result: Any) -> None:
+    """Let a result keep its graph, but raise if a gradient is ever taken through it."""
+
+    def refuse(*gradients: Any) -> NoReturn:
+        raise gradient_through_statistics("fit_transform")
+
+    if isinstance(result, torch.Tensor):
+        if _has_tangent(result):
+            refuse()
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(refuse)
 
 
 def _view(tensor: torch.Tensor) -> Array:
@@ -23,6 +60,17 @@ def _view(tensor: torch.Tensor) -> Array:
         return host_view(tensor)
     # A bare capsule skips DLPack's exchange of events: the work goes on torch's own stream.
     return require_cupy().from_dlpack(torch.to_dlpack(tensor))
+
+
+def _by_operators(map: Map, tensor: torch.Tensor, layout: Dense) -> torch.Tensor:
+    """The transform in torch's own operators, which autograd and `torch.func` can follow."""
+    if layout.options.one_feature:
+        return apply_once(map, tensor.reshape(-1), 1).reshape(tensor.shape)
+    if layout.positions is None:
+        return apply_once(map, tensor, layout.axis)
+    index = torch.tensor(layout.positions, device=tensor.device)
+    scaled = apply_once(map, tensor.index_select(layout.axis, index), layout.axis)
+    return tensor.to(scaled.dtype).index_copy(layout.axis, index, scaled)
 
 
 class TorchTensor(Dense):
@@ -38,7 +86,8 @@ class TorchTensor(Dense):
 
     def can_overwrite(self) -> bool:
         tensor = self.original
-        return not (tensor.requires_grad or tensor.is_neg()) and super().can_overwrite()
+        is_protected = tensor.requires_grad or tensor.is_neg() or _has_tangent(tensor)
+        return not is_protected and super().can_overwrite()
 
     def scope(self) -> AbstractContextManager[Any]:
         tensor = self.original
@@ -51,14 +100,49 @@ class TorchTensor(Dense):
         )
         return out, _view(out)
 
+    def holding(self, values: Array) -> Any:
+        if is_differentiated(self.original):
+            raise TypeError(
+                "A column that requires grad would lose its graph. Stack the columns into one "
+                "tensor, or detach them."
+            )
+        return super().holding(values)
+
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         tensor = self.original
-        if tensor.requires_grad and torch.is_grad_enabled():
-            # The backend raises and warns as for any input; torch's operators record the graph.
+        if is_differentiated(tensor):
+            # The backend finds bad values as for any input; torch's operators record the graph.
             flags = super().apply(map, copy, check)[1] if check else Flags.NONE
-            return apply_once(map, tensor, self.axis), flags
-        result, flags = super().apply(map, copy, check)
-        if result is tensor:
+            return _by_operators(map, tensor, self), flags
+        if not copy:
             # A graph that saved the old values must notice that they are gone.
             torch.autograd.graph.increment_version(tensor)
-        return result, flags
+        return super().apply(map, copy, check)
+
+
+class WrappedTensor(Data):
+    """A tensor inside a `torch.func` transform. Its values can be mapped, but not looked at."""
+
+    def __init__(self, original: torch.Tensor, options: InputOptions) -> None:
+        super().__init__(original, options)
+        self.blank = Dense(None, options, np.broadcast_to(np.nan, original.shape))
+        self.n_features, self.is_vector = self.blank.n_features, self.blank.is_vector
+
+    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
+        if self.options.learns_from_values:
+            raise gradient_through_statistics(f"A fit of {self.options.estimator} in torch.func")
+        return self.blank.source(cost)
+
+    def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
+        return _by_operators(map, self.original, self.blank), Flags.NONE
+
+
+def read_torch(tensor: torch.Tensor, options: InputOptions) -> Data:
+    if _is_traced():
+        raise RuntimeError(
+            f"{options.estimator} cannot be traced, since it does not work through torch's "
+            "operators. Fit it beforehand, and call the layer that its to_torch() gives."
+        )
+    # Under `grad` and `jvp`, even a constant is wrapped as soon as an operator touches it.
+    is_wrapped = torch._C._are_functorch_transforms_active() and _is_wrapped(tensor.detach())
+    return WrappedTensor(tensor, options) if is_wrapped else TorchTensor(tensor, options)

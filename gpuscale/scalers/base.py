@@ -30,18 +30,20 @@ from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
 from gpuscale.inputs.matrix import apply_to_matrix
 from gpuscale.inputs.readers import as_array, host_array
+from gpuscale.inputs.tensors import is_differentiated, not_compiled
 from gpuscale.maps import Map
 from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.features import (
     check_features,
     column_names,
-    in_container,
     require_frame,
-    wants_frame,
 )
+from gpuscale.scalers.handover import HandsOver
+from gpuscale.scalers.output import frame_library, framer
 from gpuscale.scalers.plans import KeepsPlans, Plan
 from gpuscale.scalers.stored import Stored
+from gpuscale.scalers.subsets import subset
 from gpuscale.sources.base import Source
 from gpuscale.streams.batches import Batches
 from gpuscale.streams.communicator import Communicator, TorchCommunicator
@@ -88,10 +90,11 @@ def takes_data(method: F) -> F:
     return method
 
 
-# `in_container` does the work of scikit-learn's wrapper, which cannot match columns by name.
+# `framer` does the work of scikit-learn's wrapper, which cannot match columns by name.
 class Transformer(  # type: ignore[call-arg]
     KeepsPlans,
     Stored,
+    HandsOver,
     OneToOneFeatureMixin,
     TransformerMixin,
     BaseEstimator,
@@ -107,8 +110,8 @@ class Transformer(  # type: ignore[call-arg]
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "copy": ["boolean"],
         "device": [str],
-        "channel_axis": [Integral, None],
-        "columns": ["array-like", None],
+        "channel_axis": [Integral, str, None],
+        "columns": ["array-like", callable, None],
     }
     _fit_cost: ClassVar[Cost] = Cost.LIGHT
     _takes_vectors: ClassVar[bool] = True
@@ -117,7 +120,7 @@ class Transformer(  # type: ignore[call-arg]
 
     copy: bool
     device: str
-    channel_axis: int | None
+    channel_axis: Any
     columns: Any
     n_features_in_: int
     backend_: str
@@ -139,6 +142,10 @@ class Transformer(  # type: ignore[call-arg]
     def _fits_in_one_pass(self) -> bool:
         """Whether `_fit_source` reads the rows only once. Its batches may then be a generator."""
         return False
+
+    def _learns_from_values(self) -> bool:
+        """Whether the fitted map depends on the values of X, which its gradient would ignore."""
+        return True
 
     def _sparse_rule(self) -> SparseRule:
         return DENSE_ONLY
@@ -208,7 +215,7 @@ class Transformer(  # type: ignore[call-arg]
         group = Communicator() if process_group is None else TorchCommunicator(process_group)
         with group:
             self._validate_params()
-            data = Batches(batches, self._options(), group, progress)
+            data = Batches(batches, self._options(afresh=True), group, progress)
             self._fit(data, None, learn)
         return self
 
@@ -229,16 +236,29 @@ class Transformer(  # type: ignore[call-arg]
         """
         return self._apply(X, False, copy)
 
+    @not_compiled
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
-        """Fit to `X`, then scale it. `fit_params` go to `fit`."""
+        """Fit to `X`, then scale it. `fit_params` go to `fit`.
+
+        A tensor keeps its graph, but a gradient through statistics of `X` itself is refused: it
+        would treat them as constants. Call `fit` and then `transform` to ask for that.
+        """
         if type(self).fit in _TAKE_DATA and type(self).transform in _TAKE_DATA:
-            return self._fit_transform(self._open_for_fit(X), y, **fit_params)
-        # A user's subclass has its own `fit` or `transform`, which expect the real X.
-        return self.fit(X, y, **fit_params).transform(X)
+            result = self._fit_transform(self._open_for_fit(X), y, **fit_params)
+        else:  # A user's subclass has its own `fit` or `transform`, which expect the real X.
+            result = self.fit(X, y, **fit_params).transform(X)
+        if is_differentiated(result) and self._learns_from_values():
+            from gpuscale.inputs.torch_tensors import refuse_gradient
+
+            refuse_gradient(result)
+        return result
 
     def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
-        # The fit has seen every value, so the transform need not check them again.
-        return self.fit(data, y, **fit_params)._apply(data, False, None, check=False)
+        self.fit(data, y, **fit_params)
+        # The fit has seen every value, so overflow is all that the transform could still find.
+        is_weighted = fit_params.get("sample_weight") is not None
+        is_safe = not is_weighted and self._training_bound() <= data.largest_output
+        return self._apply(data, False, None, check=False if is_safe else None)
 
     def to_torch(self, invert: bool = False) -> "ScalerLayer":
         """The scaler as a frozen `torch.nn.Module`, with a copy of its statistics.
@@ -264,6 +284,11 @@ class Transformer(  # type: ignore[call-arg]
         """
         from gpuscale.nn import ScalerLayer
 
+        if isinstance(self.channel_axis, str):
+            raise ValueError(
+                f"A tensor has no dimension named {self.channel_axis!r}: give its number with "
+                "set_params(channel_axis=...) first."
+            )
         return ScalerLayer(self, invert)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -284,19 +309,35 @@ class Transformer(  # type: ignore[call-arg]
         if frame_columns is None:
             return np.asarray(super().get_feature_names_out(input_features))
         names = np.array(frame_columns if input_features is None else input_features, dtype=object)
-        if not set(column_names(self.columns) or ()) <= set(names):
+        if not set(self._column_names() or ()) <= set(names):
             raise ValueError("input_features lacks names that the 'columns' parameter has.")
         return names
 
-    def _options(self) -> InputOptions:
-        name, columns = type(self).__name__, column_names(self.columns)
-        sparse, one_pass = self._sparse_rule(), self._fits_in_one_pass()
-        return InputOptions(name, self.device, self.channel_axis, columns, sparse, one_pass)
+    def _column_names(self) -> Any:
+        """The `columns` parameter, checked. After a fit, a selector gives way to what it picked."""
+        columns = column_names(self.columns)
+        return self.__dict__.get("_selected_columns", columns) if callable(columns) else columns
 
     def _column_order(self) -> ColumnOrder | None:
         """How the features lie in the fitted frame, after a fit with `columns`."""
-        frame, scaled = getattr(self, "_frame_columns", None), self._options().columns
-        return None if frame is None or scaled is None else ColumnOrder(tuple(frame), scaled)
+        frame, scaled = self.__dict__.get("_frame_columns"), self._column_names()
+        if frame is None or not isinstance(scaled, tuple):
+            return None
+        return ColumnOrder(tuple(frame), scaled)
+
+    def _options(self, afresh: bool = False) -> InputOptions:
+        """How input is read. `afresh` is for a new fit, which owes nothing to the last one."""
+        is_bound = not afresh and self.columns is not None
+        return InputOptions(
+            type(self).__name__,
+            self.device,
+            self.channel_axis,
+            self._column_names() if is_bound else column_names(self.columns),
+            self._sparse_rule(),
+            self._fits_in_one_pass(),
+            self._column_order() if is_bound else None,
+            self._learns_from_values(),
+        )
 
     def _validate_params(self) -> None:
         """Subclasses extend this with the rules that `_parameter_constraints` cannot state."""
@@ -314,8 +355,9 @@ class Transformer(  # type: ignore[call-arg]
         if isinstance(X, Data):
             return X
         self._validate_params()
-        return open_input(X, self._options())
+        return open_input(X, self._options(afresh=True))
 
+    @not_compiled
     def _fit(
         self,
         X: Any,
@@ -349,7 +391,11 @@ class Transformer(  # type: ignore[call-arg]
         if not resume:
             require_frame(data)
             fitted["n_features_in_"] = data.n_features
-            optional = {"feature_names_in_": data.names, "_frame_columns": data.frame_columns}
+            optional = {
+                "feature_names_in_": data.names,
+                "_frame_columns": data.frame_columns,
+                "_selected_columns": data.options.columns if callable(self.columns) else None,
+            }
             for name, value in optional.items():
                 self.__dict__.pop(name, None)
                 if value is not None:
@@ -357,14 +403,15 @@ class Transformer(  # type: ignore[call-arg]
         self._adopt(fitted)
         return self
 
+    @not_compiled
     def _apply(self, X: Any, inverse: bool, copy: bool | None, check: bool | None = None) -> Any:
         plan, config = self._plan(inverse), get_config()
         if check is None:
             check = not config["assume_finite"]
         if copy is None:
             copy = self.copy
-        framed = not inverse and wants_frame(self, config)
-        if copy and plan.takes_bare_matrices and not framed:
+        library = None if inverse else frame_library(self, config)
+        if copy and plan.takes_bare_matrices and library is None:
             out = apply_to_matrix(plan.map, X, plan.n_features, self.device, check)
             if out is not None:
                 return out
@@ -372,21 +419,25 @@ class Transformer(  # type: ignore[call-arg]
         if data.is_vector and not self._takes_vectors:
             raise reshape_error("1D")
         check_features(self, data, plan.n_features, warns=not inverse)
-        result = data.transform(plan.map, copy, check)
-        return in_container(self, result, data) if framed else result
+        if library is None:
+            return data.transform(plan.map, copy, check)
+        as_frame = framer(self, data, library)
+        return as_frame(data.transform(plan.map, copy, check))
 
     def _map(self, inverse: bool = False) -> Map:
         """The current map. It is the same object until the scaler changes."""
         return self._plan(inverse).map
 
     def _make_plan(self, inverse: bool) -> Plan:
-        map = self._build_map()
-        return Plan(
-            dataclasses.replace(map, inverse=True) if inverse else map,
-            self._options(),
-            self._width(),
-            self.channel_axis is None and "feature_names_in_" not in self.__dict__,
-        )
+        map, options, width = self._build_map(), self._options(), self._width()
+        if inverse:
+            map = dataclasses.replace(map, inverse=True)
+            # One feature is inverted in any shape, such as a forecast's, unless the array could
+            # be the fitted frame with its other columns.
+            if width == 1 and (options.order is None or len(options.order.frame) == 1):
+                options = dataclasses.replace(options, order=None, one_feature=True)
+        is_bare = self.channel_axis is None and self.columns is None
+        return Plan(map, options, width, is_bare and "feature_names_in_" not in self.__dict__)
 
     def _check_state(self) -> None:
         check_is_fitted(self)
@@ -431,7 +482,7 @@ class Scaler(Transformer):
         Parameters
         ----------
         X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
-            Scaled data.
+            Scaled data. After a fit on one feature, it may have any shape.
         copy : bool, optional
             Overrides the scaler's `copy` for this call.
 
@@ -440,3 +491,23 @@ class Scaler(Transformer):
         The data in its original units, with the type, device, shape and float dtype of `X`.
         """
         return self._apply(X, True, copy)
+
+    def select(self, columns: Any) -> Self:
+        """A fitted scaler for some of the features, such as a target that was scaled with them.
+
+        Parameters
+        ----------
+        columns : list of str or int
+            The features' names or positions, in the order that the new scaler takes them.
+
+        Returns
+        -------
+        A scaler of the same class, which shares nothing with this one.
+
+        Examples
+        --------
+        >>> from gpuscale import MinMaxScaler
+        >>> MinMaxScaler().fit([[0, 10], [1, 30]]).select([1]).inverse_transform([0.5])
+        array([20.])
+        """
+        return subset(self, columns)

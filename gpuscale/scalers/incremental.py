@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from gpuscale.inputs.base import Data, reshape_error
+from gpuscale.inputs.tensors import not_compiled
 from gpuscale.scalers.base import Scaler
 from gpuscale.sources.base import Source
 from gpuscale.streams.opening import open_input
@@ -36,6 +37,7 @@ class IncrementalScaler(Scaler):
         learn = partial(self._fit_source, resume=resume)
         return self._fit(self._open_batch(X), y, learn, resume=resume)
 
+    @not_compiled
     def _open_batch(self, X: Any) -> Data:
         """The X of `partial_fit`, whose columns are read as those of the batches before it."""
         self._validate_params()

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gpuscale.inputs.base import Data, InputOptions
+from gpuscale.inputs.base import Data, InputOptions, is_instance
+from gpuscale.inputs.labelled import read_labelled
 from gpuscale.inputs.readers import read
 from gpuscale.streams.lazy import read_lazy
 
@@ -10,4 +11,6 @@ from gpuscale.streams.lazy import read_lazy
 def open_input(X: Any, options: InputOptions) -> Data:
     if isinstance(X, Data):
         return X
+    if is_instance(X, "xarray", "DataArray"):
+        return read_labelled(X, options, open_input)
     return read_lazy(X, options) or read(X, options)

@@ -1,0 +1,1 @@
+"""One adapter for each frame library: its columns to a matrix, and back."""

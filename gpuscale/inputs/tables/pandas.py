@@ -1,0 +1,77 @@
+"""pandas frames, and the proxies that `cudf.pandas` puts in their place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuscale.inputs.dense import float_dtype
+from gpuscale.inputs.tables.base import TALL, NewColumns, Numbers, Table, gather, number_dtypes
+
+
+def _are_numpy(dtypes: Sequence[Any]) -> bool:
+    return all(isinstance(dtype, np.dtype) for dtype in set(dtypes))
+
+
+class PandasTable(Table):
+    def _read_names(self) -> list[Any]:
+        return list(self.native.columns.tolist())
+
+    def _take(self, places: Sequence[int]) -> Any:
+        return self.native.take(places, axis=1)
+
+    def series(self, place: int) -> Any:
+        return self.native.iloc[:, place]
+
+    def pandas_index(self) -> Any:
+        return self.native.index
+
+    def is_sparse(self) -> bool:
+        """Whether it stores only non-zeros, as `get_dummies(sparse=True)` does."""
+        fills = {getattr(dtype, "fill_value", None) for dtype in set(self.native.dtypes.tolist())}
+        return fills == {0}
+
+    def numbers(self) -> Numbers:
+        frame = self.native
+        native_dtypes = frame.dtypes.tolist()
+        dtypes = number_dtypes(native_dtypes)
+        if dtypes is None:
+            return super().numbers()
+        distinct = set(dtypes)
+        common = np.result_type(*distinct)
+        if not _are_numpy(native_dtypes):
+            values = frame.to_numpy(float_dtype(common), na_value=np.nan)
+        elif len(frame) >= TALL and not self._is_one_block():
+            return gather([series for _, series in frame.items()], dtypes)
+        else:
+            values = frame.to_numpy(common)  # A view, where pandas holds one block.
+        matrix = np.asarray(values)
+        return Numbers(matrix, dtypes, is_copy=len(distinct) > 1 and matrix.flags.writeable)
+
+    def _is_one_block(self) -> bool:
+        return len({id(series.to_numpy().base) for _, series in self.native.items()}) == 1
+
+    def replace(self, new: Sequence[NewColumns]) -> Any:
+        dtypes = self.native.dtypes.tolist()
+        # With no arguments this is pandas' cheapest copy that later edits cannot reach through.
+        frame = self.native.assign()
+        for places, matrix in new:
+            if _are_numpy([dtypes[place] for place in places]):
+                frame.isetitem(places, matrix)
+                continue
+            for place, values in zip(places, matrix.T, strict=True):
+                frame.isetitem(place, self._like(place, dtypes[place], values))
+        return frame
+
+    def _like(self, place: int, dtype: Any, values: np.ndarray) -> Any:
+        """The values with the old column's nulls, in an array of its family."""
+        import pandas as pd
+
+        if getattr(dtype, "na_value", None) is not pd.NA:
+            return values
+        nulls = np.array(self.series(place).isna())
+        if isinstance(dtype, pd.ArrowDtype):
+            import pyarrow as pa
+
+            return pd.arrays.ArrowExtensionArray(pa.array(values, mask=nulls))
+        return pd.arrays.FloatingArray(values, nulls)
