@@ -6,15 +6,14 @@ One pass is enough unless the sums show that the shift was far off or the square
 import math
 from functools import partial, reduce
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.ops import keep_where
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, summarise
-from gpuscale.floats import two_sum
+from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, float_for, packed, summarise
+from gpuscale.floats import FLOAT64, two_sum
 from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
 
@@ -30,11 +29,11 @@ def _guess_shift(block: np.ndarray, weights: np.ndarray | None) -> Floats:
     """A middling value of four rows. Being one of the values, it leaves a constant column 0."""
     outer, _, inner = block.shape
     rows = [divmod(outer * inner * eighth // 8, inner) for eighth in (1, 3, 5, 7)]
-    values = np.array([block[o, :, i] for o, i in rows], np.float64)
+    values = np.array([block[o, :, i] for o, i in rows], float_for(block.dtype))
     if weights is not None:
         values[[weights[o, 0, i] == 0 for o, i in rows]] = np.nan
     shift = np.fmin(np.fmax(values[0], values[2]), np.fmax(values[1], values[3]))
-    return np.where(np.isfinite(shift), shift, 0.0)
+    return np.where(np.isfinite(shift), shift, np.float64(0))
 
 
 def _strip_sums(
@@ -47,21 +46,18 @@ def _strip_sums(
     """The weighted sums of 1, d and d * d, where d = x * shrink - shift."""
     shift = strip.spread(shift)
     shrink = None if shrink is None else strip.spread(shrink)
-    count: Any = 0.0
-    linear: Any = 0.0
-    square: Any = 0.0
+    count, linear, square = sums = np.zeros((3, *shift.shape))
     has_nan = False
     tiles_weights = repeat(None) if weights is None else strip.tiles(weights)
     for tile, weight in zip(strip.tiles(block), tiles_weights, strict=False):
-        d = weighted = scratch("packed", tile.shape, np.float64)
-        d[...] = tile
+        x = packed(tile, FLOAT64)
+        d = weighted = scratch("packed", tile.shape, FLOAT64)  # In place, if x is a copy.
         if shrink is not None:
-            if weight is not None:
-                d *= weight > 0  # A weightless value could overflow when scaled.
-            d *= shrink
-        d -= shift
+            # A weightless value could overflow when scaled.
+            x = np.multiply(x if weight is None else x * (weight > 0), shrink, out=d)
+        np.subtract(x, shift, out=d)
         if weight is not None:
-            weighted = np.multiply(d, weight, out=scratch("weighted", tile.shape, np.float64))
+            weighted = np.multiply(d, weight, out=scratch("weighted", tile.shape, FLOAT64))
         # NaN shows in the sum; once it has, the strip's other tiles are searched at once.
         if not has_nan:
             total = strip.reduce(np.add, weighted)
@@ -80,7 +76,7 @@ def _strip_sums(
         linear += total
         d *= weighted
         square += strip.reduce(np.add, d)
-    return strip.finish(np.add, np.array([np.broadcast_to(count, linear.shape), linear, square]))
+    return strip.finish(np.add, sums)
 
 
 def _strip_sizes(block: np.ndarray, weights: np.ndarray, strip: Strip) -> np.ndarray:
@@ -114,28 +110,29 @@ def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
         block, weights = arrange(block, np.broadcast_to(weights, block.shape))
     shift = _guess_shift(block, weights)
     shrink: Floats | None = None
-    in_range = False
     with np.errstate(all="ignore"):
-        for _ in range(MOST_PASSES):
+        for passes in range(MOST_PASSES):
+            # In place: on a wide, short table, new arrays would cost more than the pass.
             work = partial(_strip_sums, block, weights, shrink, shift)
-            count, linear, square = summarise(work, block, np.add, LARGE)
-            step, mean_square = linear / count, square / count
-            variance = mean_square - step * step
-            mean, low = two_sum(shift, step)
-            if not in_range:
-                in_range = True
-                suspect = ~np.isfinite(square)
-                if block.dtype == np.float64:
-                    suspect |= np.maximum(mean_square, shift * shift) < _SAFE_SIZE**-2
-                if suspect.any():
-                    powers = _shrink_into_range(block, weights, suspect)
-                    if (powers != 1).any():
-                        shrink, shift = powers, shift * powers
-                        continue
+            count, step, square = summarise(work, block, np.add, LARGE)
+            suspect = ~np.isfinite(square)
+            step /= count
+            mean_square = np.divide(square, count, out=scratch("columns", count.shape, FLOAT64))
+            if passes == 0 and block.dtype == np.float64:
+                suspect |= (mean_square < _SAFE_SIZE**-2) & (abs(shift) < 1 / _SAFE_SIZE)
+            if passes == 0 and suspect.any():
+                powers = _shrink_into_range(block, weights, suspect)
+                if (powers != 1).any():
+                    shrink, shift = powers, shift * powers
+                    continue
+            variance = np.subtract(mean_square, np.square(step, out=square), out=square)
             cancelled = mean_square > MOST_CANCELLATION * variance
+            mean, low = two_sum(shift, step)
             if not cancelled.any():
                 break
             shift = np.where(cancelled, mean, shift)
-        scale = 1.0 if shrink is None else shrink
-        std = np.sqrt(np.maximum(variance, 0))
-        return Moments(count * unit, mean / scale, low / scale, std / scale)
+        std = np.sqrt(variance.clip(0, np.inf, out=variance), out=variance)
+        count *= unit
+        if shrink is not None:
+            mean, low, std = mean / shrink, low / shrink, std / shrink
+    return Moments(count, mean, low, std)
