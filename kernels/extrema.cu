@@ -9,6 +9,13 @@ struct ExtremaPartial {
     minimum = fmin(minimum, other.minimum);
     maximum = fmax(maximum, other.maximum);
   }
+
+  // Adding zero turns -0.0 into 0.0: which of the two a minimum finds is a matter of order.
+  __device__ void publish(double* column, i64 features) const {
+    column[0] = count;
+    column[features] = minimum + 0.0;
+    column[2 * features] = maximum + 0.0;
+  }
 };
 
 template <class Value> struct Extrema {

@@ -1,14 +1,21 @@
-// Count, mean and sum of squared deviations of each column, through the skeleton in reduce.cuh.
-//
-// Sums are in float64 for every input: three float64 instructions a value hide behind the memory
-// traffic of a data-centre card, and the square of a float32 cannot overflow.
+// Count, mean and standard deviation of each column, through the skeleton in reduce.cuh.
+#include "float_moments.cuh"
 #include "reduce.cuh"
 
-// Stands for squares that underflowed, which the host must tell from a constant column.
+// Stands for squares that underflowed, which must be told from those of a constant column.
 __device__ inline double smallest_double() { return from_bits(u64(1)); }
 
+// The mean is mean + mean_low, and `squares` sums the squared deviations from it.
 struct alignas(16) MomentsPartial {
   double count, mean, mean_low, squares;
+
+  // From sums of deviations from a pivot.
+  __device__ static MomentsPartial of_sums(u32 count, double pivot, double sum, double squares) {
+    if (count == 0) return {0, 0, 0, 0};
+    const double shift = sum / count;
+    const double centred = squares - sum * shift;
+    return {double(count), pivot, shift, centred < 0 ? 0 : centred};
+  }
 
   // Chan's update. It steps from the heavier side, so that a lone outlier costs no digits.
   __device__ void merge(const MomentsPartial& other) {
@@ -17,66 +24,94 @@ struct alignas(16) MomentsPartial {
       *this = other;
       return;
     }
-    const double total = count + other.count,
-                 gap = (other.mean - mean) + (other.mean_low - mean_low);
+    const double total = count + other.count;
+    const double gap = (other.mean - mean) + (other.mean_low - mean_low);
     const bool heavier = count >= other.count;
     const double share = (heavier ? other.count : count) / total;
     squares += other.squares + gap * gap * (share * (heavier ? count : other.count));
     if (squares == 0 && gap != 0) squares = smallest_double();
 
-    const double from = heavier ? mean : other.mean;
-    const double step = heavier ? mean_low + gap * share : other.mean_low - gap * share;
-    mean = from + step;
-    const double taken = mean - from;
-    mean_low = (from - (mean - taken)) + (step - taken);
+    if (heavier) set_mean(mean, mean_low + gap * share);
+    else set_mean(other.mean, other.mean_low - gap * share);
     count = total;
+  }
+
+  // Writes count, mean, mean_low and the deviation; the last three are NaN for an empty column.
+  // A negative deviation says that the squares left float64's range, or met infinity.
+  __device__ void publish(double* column, i64 features) {
+    constexpr double SMALLEST_SAFE_VARIANCE = 1e-280;
+    set_mean(count > 0 ? mean : not_a_number<double>(), mean_low);
+    double deviation = sqrt(squares / count);
+    if (squares > 0 && squares < SMALLEST_SAFE_VARIANCE * fmax(count, 1.0))
+      deviation = -fmax(deviation, smallest_double());
+    if (count > 0 && !(is_finite(squares) && is_finite(mean))) deviation = -infinity<double>();
+    column[0] = count;
+    column[features] = mean;
+    column[2 * features] = mean_low;
+    column[3 * features] = deviation;
+  }
+
+ private:
+  // Knuth's two-sum: mean + mean_low becomes exactly a + b.
+  __device__ void set_mean(double a, double b) {
+    mean = a + b;
+    const double added = mean - a;
+    mean_low = (a - (mean - added)) + (b - added);
   }
 };
 
-// The table, for float64 only, is null or one row: a power of two to multiply by first.
-template <class Value> struct Moments {
-  using Real = Value;
+template <class Value> struct Moments;
+
+template <> struct Moments<float> : FloatMoments {
+  using Real = float;
   using Partial = MomentsPartial;
   static constexpr int BLOCKS = 3;
-  u32 count;
-  bool varies;
-  double prescale, pivot, sum, squares;  // sums of x - pivot
 
-  __device__ void start(Column<Real> column) {
-    count = 0;
-    varies = false;
-    pivot = sum = squares = 0;
-    prescale = !is_float<Real> && column.table ? column[0] : 1;
+  __device__ void start(Column<float>) {}
+  __device__ Partial finish() const {
+    const double step = unit();
+    return Partial::of_sums(count, pivot * step, sum.value() * step, squares.value() * step * step);
   }
+};
 
-  __device__ double scaled(Real x) const {
-    return is_float<Real> ? convert<double>(x) : x * prescale;
-  }
+// The table is null or one row: a power of two to multiply by first.
+template <> struct Moments<double> {
+  using Real = double;
+  using Partial = MomentsPartial;
+  static constexpr int BLOCKS = 3;
+  u32 count = 0;
+  bool varies = false;
+  double prescale, pivot = 0, sum = 0, squares = 0;  // sums of deviations from the pivot
 
-  template <int U> __device__ void add(const Real (&values)[U]) {
-    if (count <= U || (count ^ (count - U)) > count - U) move_pivot(values);
+  __device__ void start(Column<double> column) { prescale = column.table ? column[0] : 1; }
+
+  template <int U> __device__ void add(const double (&values)[U]) {
+    // The highest bit that differs is above all of the earlier count's just when it is a new one.
+    const u32 earlier = count - U;
+    const bool passed_power_of_two = (count ^ earlier) > earlier;
+    if (count <= U || passed_power_of_two) move_pivot(values);
 #pragma unroll
-    for (Real x : values) {
+    for (double x : values) {
       if (x == x) {
-        const double deviation = scaled(x) - pivot;
+        const double deviation = x * prescale - pivot;
         count++;
         sum += deviation;
         squares = fma(deviation, deviation, squares);
-        if (!is_float<Real>) varies |= deviation != 0;
+        varies |= deviation != 0;
       }
     }
   }
 
   // The pivot starts on a value and moves to the mean as the count passes a power of two, so the
   // sum of squares never grows far beyond what is left of it after centring.
-  template <int U> __device__ void move_pivot(const Real (&values)[U]) {
+  template <int U> __device__ void move_pivot(const double (&values)[U]) {
     if (count == 0) {
 #pragma unroll
-      for (Real x : values) pivot = x == x ? scaled(x) : pivot;
+      for (double x : values) pivot = x == x ? x * prescale : pivot;
       return;
     }
-    const double moved = fma(sum, double(quick_reciprocal(float(count))), pivot),
-                 step = moved - pivot;
+    const double moved = fma(sum, double(quick_reciprocal(float(count))), pivot);
+    const double step = moved - pivot;
     const double rest = fma(-double(count), step, sum);
     squares -= step * (sum + rest);
     sum = rest;
@@ -84,10 +119,9 @@ template <class Value> struct Moments {
   }
 
   __device__ Partial finish() const {
-    if (count == 0) return {0, 0, 0, 0};
-    const double shift = sum / count, centred = squares - sum * shift,
-                 least = varies ? smallest_double() : 0;
-    return {double(count), pivot, shift, centred < least ? least : centred};
+    Partial partial = Partial::of_sums(count, pivot, sum, squares);
+    if (varies && partial.squares == 0) partial.squares = smallest_double();
+    return partial;
   }
 };
 
@@ -103,11 +137,12 @@ __global__ void __launch_bounds__(256)
   MomentsPartial total = {0, 0, 0, 0};
   bool infinite = false;
   walk.each_run([&](Run<1> run, i64 segment) {
-    for (i64 index = walk.position; run.packs > 0; index += layout.along, run.advance(1)) {
+    const double* weight = weights + segment * segment_stride + walk.position * stride;
+    for (; run.packs > 0; run.advance(1)) {
       const double value = convert<double>(x[run.offset]);
       infinite |= is_infinite(value);
-      if (value == value)
-        total.merge({weights[segment * segment_stride + index * stride], value * prescale, 0, 0});
+      if (value == value) total.merge({*weight, value * prescale, 0, 0});
+      weight += layout.along * stride;
     }
   });
   // Infinity is refused even in a row that weighs nothing.

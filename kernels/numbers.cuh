@@ -47,6 +47,9 @@ namespace exact {
 template <class Real> __device__ inline Real lesser(Real a, Real b) { return fmin(a, b); }
 template <class Real> __device__ inline Real greater(Real a, Real b) { return fmax(a, b); }
 template <class Real> __device__ inline Real product(Real a, Real b) { return a * b; }
+template <class Real> __device__ inline Real multiply_add(Real a, Real b, Real c) {
+  return fma(a, b, c);
+}
 template <class Real> __device__ inline bool at_most(Real a, Real b) { return a <= b; }
 template <class To, class From> __device__ inline To cast(From x) { return To(x); }
 
@@ -61,6 +64,11 @@ EXACT_BINARY(lesser, "min.f32")
 EXACT_BINARY(greater, "max.f32")
 EXACT_BINARY(product, "mul.rn.f32")
 
+template <> __device__ inline float multiply_add(float a, float b, float c) {
+  float result;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
 template <> __device__ inline bool at_most(float a, float b) {
   int result;
   asm("{ .reg .pred p; setp.le.f32 p, %1, %2; selp.s32 %0, 1, 0, p; }"

@@ -15,6 +15,14 @@ template <int SIDES> struct PowerPartial {
 #pragma unroll
       for (int k = 0; k < SUMS; k++) sums[side][k] += other.sums[side][k];
   }
+
+  // As (SUMS, SIDES, features).
+  __device__ void publish(double* column, i64 features) const {
+#pragma unroll
+    for (int side = 0; side < SIDES; side++)
+#pragma unroll
+      for (int k = 0; k < SUMS; k++) column[(k * SIDES + side) * features] = sums[side][k];
+  }
 };
 
 // The Taylor coefficients in the rate of expm1(rate u) / rate. With v = rate u, the k-th is

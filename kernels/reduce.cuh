@@ -4,8 +4,10 @@
 // `fold` then merges the partials in a fixed order, so the same input gives the same bits.
 //
 // An Accumulator has a Real to read values as, start(Column), add(values), and finish(), which
-// gives a Partial: a struct of doubles with merge(). Its registers allow BLOCKS on a processor.
+// gives a Partial: a struct of doubles with merge() and publish(), which writes them for the host.
+// BLOCKS says how many CUDA blocks its registers should leave room for on a processor.
 #pragma once
+#include "team.cuh"
 #include "walk.cuh"
 
 template <class Accumulator, class T, int V, int U>
@@ -35,19 +37,30 @@ __global__ void __launch_bounds__(256, Accumulator::BLOCKS)
   partials[walk.flat() ? walk.number * V : walk.number] = partial;
 }
 
-// Merges partials of shape (count / inner, features, inner) into (shares, features).
+// Merges partials of shape (count / inner, features, inner) into (shares, features), with a team
+// of up to 32 threads on each. Once one share is left, it is published as (doubles, features).
 template <class Partial>
-__global__ void __launch_bounds__(128)
-    fold(const Partial* partials, i64 count, i64 features, i64 inner, i64 shares, Partial* merged) {
-  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (thread >= shares * features) return;
-  const i64 column = thread % features;
+__global__ void __launch_bounds__(128) fold(const Partial* partials, i64 count, i64 features,
+                                            i64 inner, i64 shares, i64 team_size, Partial* merged) {
+  const WarpTeam team{u32(team_size), 1};
+  const i64 index = (i64(blockIdx.x) * blockDim.x + threadIdx.x) >> team.size_bits();
+  if (index >= shares * features) return;
+  const i64 column = index % features;
   auto partial = [&](u32 i) {
     return partials[(i / u32(inner) * features + column) * inner + i % u32(inner)];
   };
 
-  Partial total = partial(thread / features);
+  const i64 first = index / features * team.size + team.member();
+  const i64 step = shares * team.size;
+  Partial total = partial(first);
 #pragma unroll 4
-  for (i64 i = thread / features + shares; i < count; i += shares) total.merge(partial(i));
-  merged[thread] = total;
+  for (i64 i = first + step; i < count; i += step) total.merge(partial(i));
+  total = team.reduce(total, [](Partial own, const Partial& other) {
+    own.merge(other);
+    return own;
+  });
+
+  if (team.member() > 0) return;
+  if (shares > 1) merged[index] = total;
+  else total.publish(reinterpret_cast<double*>(merged) + column, features);
 }

@@ -12,38 +12,42 @@ struct Most {
   template <class T> __device__ T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
-// `size` threads whose indices are `spacing` apart; both are powers of two. All of a block of
-// up to THREADS reduce together, unless teams are PARTING: each within one warp, and on its own.
-template <int THREADS, bool PARTING = false> struct Team {
+constexpr u32 WARP = 32;
+__device__ constexpr u32 first_lanes(u32 count) { return ~0u >> (WARP - count); }  // as a mask
+
+// Both take a power of two.
+__device__ inline int log2_of(u32 power) { return __ffs(power) - 1; }
+__device__ inline u32 remainder_by(u32 number, u32 power) { return number & (power - 1); }
+
+// The value of the lane whose index differs in one bit. A struct goes as doubles.
+template <class T> __device__ T partners_value(u32 lanes, const T& value, u32 bit) {
+  if constexpr (sizeof(T) <= sizeof(double)) {
+    return __shfl_xor_sync(lanes, value, bit);
+  } else {
+    double words[sizeof(T) / sizeof(double)];
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (double& word : words) word = __shfl_xor_sync(lanes, word, bit);
+    T partners;
+    memcpy(&partners, words, sizeof(T));
+    return partners;
+  }
+}
+
+// `size` threads whose indices are `spacing` apart; both are powers of two. All teams of a block
+// of up to THREADS must reduce at the same time, unless they are INDEPENDENT: see WarpTeam.
+template <int THREADS, bool INDEPENDENT = false> struct Team {
   u32 size, spacing;
 
-  __device__ int size_bits() const { return __ffs(size) - 1; }
-  __device__ u32 member() const { return threadIdx.x >> (__ffs(spacing) - 1) & (size - 1); }
+  __device__ int size_bits() const { return log2_of(size); }
+  __device__ u32 member() const { return remainder_by(threadIdx.x >> log2_of(spacing), size); }
 
   // Combines each of N values over the team. Every member gets the results.
   template <class T, int N, class Combine>
   __device__ void reduce_each(T (&values)[N], Combine combine) const {
     within_warp(values, combine);
-    const u32 span = size * spacing;
-    if (PARTING || span <= 32 || size == 1) return;
-
-    // Each warp posts its result. The members in a warp share out the posts and combine again.
-    __shared__ T posts[N][THREADS];
-    const u32 gap = spacing < 32 ? 32 : spacing, warps = span >> (__ffs(gap) - 1);
-    const u32 sharers = Least()(size >> (__ffs(warps) - 1), warps),
-              first = member() & (sharers - 1);
-    const u32 origin = (threadIdx.x & -span) + (threadIdx.x & (gap - 1));
-    __syncthreads();  // the last reduction may still be reading
-#pragma unroll
-    for (int i = 0; i < N; i++) posts[i][threadIdx.x] = values[i];
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < N; i++) values[i] = posts[i][origin + first * gap];
-#pragma unroll 1
-    for (u32 warp = first + sharers; warp < warps; warp += sharers)
-#pragma unroll
-      for (int i = 0; i < N; i++) values[i] = combine(values[i], posts[i][origin + warp * gap]);
-    Team{sharers, spacing}.within_warp(values, combine);
+    if constexpr (!INDEPENDENT)
+      if (size > 1 && size * spacing > WARP) across_warps(values, combine);
   }
 
   template <class T, class Combine> __device__ T reduce(T value, Combine combine) const {
@@ -55,12 +59,42 @@ template <int THREADS, bool PARTING = false> struct Team {
  private:
   template <class T, int N, class Combine>
   __device__ void within_warp(T (&values)[N], Combine combine) const {
-    const u32 span = Least()(size * spacing, 32u), mask = ~0u >> (32 - span)
-                                                                     << (threadIdx.x % 32 & -span);
+    const u32 span = min(size * spacing, WARP);
+    const u32 lane = threadIdx.x % WARP;
+    const u32 first_lane = lane - remainder_by(lane, span);
+    const u32 lanes = INDEPENDENT ? first_lanes(span) << first_lane : first_lanes(WARP);
 #pragma unroll 1
     for (u32 distance = spacing; distance < span; distance *= 2)
 #pragma unroll
       for (int i = 0; i < N; i++)
-        values[i] = combine(values[i], __shfl_xor_sync(PARTING ? mask : ~0u, values[i], distance));
+        values[i] = combine(values[i], partners_value(lanes, values[i], distance));
+  }
+
+  // Every thread posts its warp's result in shared memory. The members within each warp then share
+  // out the posts of all the team's warps, and combine among themselves once more.
+  template <class T, int N, class Combine>
+  __device__ void across_warps(T (&values)[N], Combine combine) const {
+    __shared__ T posts[N][THREADS];
+    const u32 span = size * spacing;
+    const u32 gap = max(spacing, WARP);  // from a member to one in the team's next warp
+    const u32 warps = span >> log2_of(gap);
+    const u32 readers = Least()(size >> log2_of(warps), warps);
+    const u32 first_warp = remainder_by(member(), readers);
+    const u32 span_start = threadIdx.x - remainder_by(threadIdx.x, span);
+    const u32 first_post = span_start + remainder_by(threadIdx.x, gap);
+    __syncthreads();  // the last reduction may still be reading
+#pragma unroll
+    for (int i = 0; i < N; i++) posts[i][threadIdx.x] = values[i];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; i++) values[i] = posts[i][first_post + first_warp * gap];
+#pragma unroll 1
+    for (u32 warp = first_warp + readers; warp < warps; warp += readers)
+#pragma unroll
+      for (int i = 0; i < N; i++) values[i] = combine(values[i], posts[i][first_post + warp * gap]);
+    Team{readers, spacing}.within_warp(values, combine);
   }
 };
+
+// A team within one warp. It needs no barrier, so the block's other teams may do otherwise.
+using WarpTeam = Team<WARP, true>;

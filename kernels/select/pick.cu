@@ -37,7 +37,7 @@ template <class Key>
 __global__ void __launch_bounds__(256)
     pick_ranks(const Target* targets, i64 count, const Key* gathered, i64 room, i64 lanes,
                i64 longest, Key* answers, u32* long_targets, u64* status) {
-  const Team<32, true> team{u32(lanes), 1};
+  const WarpTeam team{u32(lanes), 1};
   const i64 index =
       i64(blockIdx.x) * (blockDim.x >> team.size_bits()) + (threadIdx.x >> team.size_bits());
   if (index >= count) return;

@@ -12,7 +12,7 @@ __device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
   const int share = u32(bins) / warps, first = warp * share + lane;
   u64 own = 0;
   for (int bin = first; bin < first + share; bin += 32) own += weight(bin);
-  own = Team<32, true>{32, 1}.reduce(own, Sum());
+  own = WarpTeam{32, 1}.reduce(own, Sum());
   if (lane == 0) warp_totals[warp] = own;
   __syncthreads();
 

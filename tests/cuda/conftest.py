@@ -18,9 +18,12 @@ def thread_order(request, monkeypatch):
 @pytest.fixture
 def tune(monkeypatch):
     """`tune(NAME=value)` sets tuning constants for one test."""
+    from gpuscale.backends.cuda.reduction import plan_reduction
 
     def set_constants(**constants):
         for name, value in constants.items():
             monkeypatch.setattr(f"gpuscale.backends.cuda.tuning.{name}", value)
+        plan_reduction.cache_clear()
 
-    return set_constants
+    yield set_constants
+    plan_reduction.cache_clear()

@@ -40,14 +40,25 @@ def programs():
     return names
 
 
-def compile_for(architecture, code, options=(), names=()):
-    """What each kernel uses, by name expression or else by name, when compiled as CuPy does."""
+def _compile(architecture, code, options, names, log=None):
+    """The machine code and the mangled names, when compiled as CuPy does."""
+    from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import compiler
 
-    cupys = ("-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}")
-    log = io.StringIO()
+    headers = [f"-I{find_nvidia_header_directory(part)}" for part in ("cudart", "nvcc")]
+    cupys = ("-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}", *headers)
     program = compiler._NVRTCProgram(code, name_expressions=names, method="cubin")
-    _, mangled = program.compile((*options, *cupys, "--ptxas-options=-v"), log)
+    return program.compile((*options, *cupys, "--ptxas-options=-v"), log)
+
+
+def machine_code(architecture, code, options=(), names=()):
+    return _compile(architecture, code, options, names)[0]
+
+
+def compile_for(architecture, code, options=(), names=()):
+    """What each kernel uses, by name expression or else by name."""
+    log = io.StringIO()
+    _, mangled = _compile(architecture, code, options, names, log)
     readable = {symbol: name for name, symbol in (mangled or {}).items()}
     return {
         readable.get(symbol, symbol): Usage(int(registers), int(spilled))

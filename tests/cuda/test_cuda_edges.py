@@ -104,6 +104,13 @@ def test_the_unit_of_the_weights_does_not_matter(cupy, size, weight, dtype):
     assert_allclose(cuda.scale_, cpu.scale_, rtol=1e-12)
 
 
+@pytest.mark.parametrize("weightless", [5.0, -1e300])
+def test_a_weightless_row_does_not_hide_a_tiny_column(cupy, weightless):
+    x = cupy.asarray([[1e-200], [3e-200], [weightless]])
+    scaler = gs.StandardScaler().fit(x, sample_weight=[1, 1, 0])
+    assert_allclose([scaler.mean_, scaler.scale_], [[2e-200], [1e-200]], rtol=1e-14)
+
+
 def test_a_power_inverse_returns_values_far_above_the_rest(cupy):
     random = np.random.default_rng(0)
     X = np.where(random.random((500, 1)) < 0.9, 1e-306, 1e305) * random.uniform(1, 2, (500, 1))

@@ -62,7 +62,7 @@ class Kernel:
 
     def spread(self, threads: int, block: int, *arguments: Any) -> None:
         """Launch enough blocks for that many threads."""
-        self(-(-threads // block), block, *arguments)
+        self.launch((-(-threads // block),), (block,), arguments, 0, None)
 
 
 @cache

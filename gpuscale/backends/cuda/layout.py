@@ -10,6 +10,7 @@ from gpuscale.backends.cuda.kernels import Kernel, struct
 from gpuscale.typing import Array
 
 Triple = tuple[int, int, int]
+WARP = 32
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -21,14 +22,15 @@ def power_of_two(at_least: float) -> int:
 
 
 def element_strides(array: Array) -> Triple:
-    for size, stride in zip(array.shape, array.strides, strict=True):
-        if size > 1 and stride % array.itemsize:
-            raise ValueError(
-                f"X has strides of {stride} bytes, but a GPU can read {array.dtype} values only "
-                f"at multiples of {array.itemsize} bytes."
-            )
-    outer, feature, inner = (stride // array.itemsize for stride in array.strides)
-    return outer, feature, inner
+    (outer, feature, inner), itemsize = array.strides, array.itemsize
+    if (outer | feature | inner) % itemsize:  # The itemsize is a power of two.
+        for size, stride in zip(array.shape, array.strides, strict=True):
+            if size > 1 and stride % itemsize:
+                raise ValueError(
+                    f"X has strides of {stride} bytes, but a GPU can read {array.dtype} values "
+                    f"only at multiples of {itemsize} bytes."
+                )
+    return outer // itemsize, feature // itemsize, inner // itemsize
 
 
 def contiguous_strides(shape: Triple) -> Triple:
@@ -98,7 +100,9 @@ class Layout(NamedTuple):
         return struct(*self.geometry[:6], *self[1:])
 
 
-def grid_layout(geometry: Geometry, pack: int, batch: int, threads: int, team: int = 32) -> Layout:
+def grid_layout(
+    geometry: Geometry, pack: int, batch: int, threads: int, team: int = WARP
+) -> Layout:
     """About `threads` threads over all columns, none with less than one batch of packs.
 
     A column that is not interleaved gets at least `team` threads, however many that makes.

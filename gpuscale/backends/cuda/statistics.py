@@ -1,17 +1,19 @@
 """Extrema, moments and power sums of a block on the current device."""
 
+import cupy
 import numpy as np
 
 from gpuscale.backends.cuda.code import template
 from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
-from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split, two_sum
+from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split
 from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Array, Floats
 
 EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)
-MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16)
+MOMENTS = Statistic(
+    "moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16, lane_bytes=1 << 14
+)
 
-_SMALLEST_SAFE_VARIANCE = 1e-280
 _LARGEST_FLOAT32_BASE = 1e30
 """The hardware's float32 reciprocal is zero from 2^126 on."""
 
@@ -21,32 +23,28 @@ def _holder(block: Array) -> np.dtype[np.floating]:
 
 
 def extrema(block: Array) -> Extrema:
-    count, minimum, maximum = reduce_columns(EXTREMA, template("Extrema", _holder(block)), block)
+    found = reduce_columns(EXTREMA, template("Extrema", _holder(block)), block)
     rows = block.size // block.shape[1]
-    # Adding zero turns -0.0 into 0.0: which of the two a minimum finds is a matter of order.
-    return Extrema(rows, count < rows, minimum + 0.0, maximum + 0.0).require_finite()
+    return Extrema(rows, found[0] < rows, found[1], found[2]).require_finite()
 
 
 def moments(block: Array, weights: Array | None) -> Moments:
-    prescale: Floats | float = 1.0
-    count, mean, mean_low, squares = _moment_sums(block, weights, None)
-    total = count
-    lost = (squares > 0) & (squares < _SMALLEST_SAFE_VARIANCE * np.maximum(count, 1))
-    if lost.any() or not (np.isfinite(squares) & np.isfinite(mean)).all():
-        # Infinity, which `extrema` refuses, or squares out of range: bring everything near 1.
-        bounds = extrema(block)
-        prescale = _near_inverse(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
-        if weights is not None:
-            weights = weights * float(_near_inverse(float(weights.max())))
-        count, mean, mean_low, squares = _moment_sums(block, weights, prescale)
+    found = _moments(block, weights, None)
+    if not np.count_nonzero(found[3] < 0):
+        return Moments(found[0], found[1], found[2], found[3])
 
-    present = np.where(count > 0, count, np.nan)
-    mean, mean_low = two_sum(mean, mean_low + 0 * present)
-    std = np.sqrt(squares / present)
-    return Moments(total, mean / prescale, mean_low / prescale, std / prescale)
+    # Infinity, which `extrema` refuses, or squares out of range: bring everything near 1.
+    bounds = extrema(block)
+    if weights is not None:
+        bounds = extrema(cupy.where(weights > 0, block, np.nan))
+        weights = weights * float(_near_inverse(float(weights.max())))
+    prescale = _near_inverse(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
+    mean, mean_low, std = _moments(block, weights, prescale)[1:] / prescale
+    return Moments(found[0], mean, mean_low, np.abs(std))
 
 
-def _moment_sums(block: Array, weights: Array | None, prescale: Floats | None) -> Floats:
+def _moments(block: Array, weights: Array | None, prescale: Floats | None) -> Floats:
+    """The rows that `MomentsPartial::publish` writes, in kernels/moments.cu."""
     if weights is not None:
         return reduce_weighted(MOMENTS, block, weights, prescale)
     real = _holder(block) if prescale is None else FLOAT64
@@ -72,5 +70,5 @@ def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
     values = 8 if real == FLOAT32 else 2
     statistic = Statistic("power_sums.cu", partial, sides * per_side, lanes=1, values=values)
     sums = reduce_columns(statistic, template("PowerSums", real, sides), block, table)
-    sums = sums.reshape(sides, per_side, features).swapaxes(0, 1)
+    sums = sums.reshape(per_side, sides, features)
     return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])

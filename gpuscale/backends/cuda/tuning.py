@@ -13,6 +13,7 @@ REDUCE_BYTES = 64
 """Bytes that a thread loads before it uses any."""
 PARTIAL_BYTES = 20 << 20
 FOLD_WIDTH = 16
+"""Partial results that a thread merges before its team combines them."""
 
 # Maps.
 MAP_BYTES = 64
