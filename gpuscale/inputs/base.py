@@ -94,7 +94,8 @@ class Data(ABC):
     @property
     def labels(self) -> Sequence[Any] | np.ndarray | None:
         """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
-        return self.names if self.frame_columns is None else self.options.columns
+        is_named = self.frame_columns is not None or self.options.order
+        return self.options.columns if is_named else self.names
 
     @property
     def width(self) -> int:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property, wraps
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -115,14 +115,15 @@ def is_differentiated(X: Any) -> bool:
 
 def not_compiled(function: Callable[P, R]) -> Callable[P, R]:
     """Keeps `torch.compile` out of a function, whose NumPy calls it would turn into torch's."""
+    eager: list[Callable[P, R]] = []
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        compiler = sys.modules.get("torch.compiler")
-        if compiler is None or not compiler.is_dynamo_compiling():
+        if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
-        # An error under fullgraph=True quotes the next line, and with it the way out.
-        eager = compiler.disable(function)  # For one graph, use the scaler's to_torch() layer.
-        return cast(R, eager(*args, **kwargs))
+        # An error under fullgraph=True quotes one of these lines, and with it the way out.
+        if not eager:
+            eager.append(sys.modules["torch"].compiler.disable(function))  # Or use to_torch().
+        return eager[0](*args, **kwargs)  # For one graph, use the layer from to_torch().
 
     return call

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.errors import BadColumnError
+from gpuscale.floats import FLOAT64
 from gpuscale.inputs.base import Data, InputOptions
 from gpuscale.inputs.dense import Dense, float_dtype, wait_for
 from gpuscale.inputs.tables.base import NewColumns, Numbers, Table, each_column, real_numbers
@@ -32,6 +33,8 @@ class _PythonColumn:
         except ValueError:  # Lists of unequal length.
             stored = np.fromiter(self.values, object)
         self.array = real_numbers(stored, name)
+        # Python's integers have become floats beside a float or a null, or beyond 64 bits.
+        self.dtype = np.dtype(object) if self.array.dtype == FLOAT64 else self.array.dtype
 
     def stored_values(self) -> np.ndarray:
         return np.array([value for value in self.values if value is not None], object)
@@ -63,6 +66,7 @@ class _ArrayColumn:
         if not isinstance(data, Dense):
             raise TypeError(f"The column {name!r} must be dense, not a {type(value).__name__}.")
         self.data, self.array = data, data.finished_array()
+        self.dtype = self.array.dtype
 
     def stored_values(self) -> Array:
         return self.data.stored_column(0).ravel()
@@ -125,7 +129,7 @@ class MappingTable(Table):
 
     def numbers(self) -> Numbers:
         arrays = [column.array for column in self._columns]
-        dtypes, first = [array.dtype for array in arrays], arrays[0]
+        dtypes, first = [column.dtype for column in self._columns], arrays[0]
         common = np.result_type(*map(float_dtype, set(dtypes)))
         with beside(first):
             matrix = namespace(first).empty((len(first), len(arrays)), common, order="F")
