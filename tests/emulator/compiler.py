@@ -50,7 +50,9 @@ def _check_arguments(kernel, arguments):
 
 class _Function(function.Function):
     def __call__(self, grid, block, args, *more, **options):
-        _check_arguments(driver.kernels[self.ptr], args)
+        kernel = driver.kernels[self.ptr]
+        if not kernel.name.startswith("cupy_"):  # CuPy's own pass arrays as structs.
+            _check_arguments(kernel, args)
         super().__call__(grid, block, args, *more, **options)
 
 

@@ -47,6 +47,7 @@ def test_cupys_own_routines(cupy):
     x = cupy.asarray(host)
     assert_array_equal((x[::-2] - x[1]).get(), host[::-2] - host[1])
     assert_array_equal(x.sum(axis=0).get(), host.sum(axis=0))
+    assert_array_equal(x.cumsum(axis=1).get(), host.cumsum(axis=1))
     assert_array_equal(cupy.sort(x, axis=0).get(), np.sort(host, axis=0))
     assert_array_equal(x.argsort(axis=0).get(), host.argsort(axis=0, kind="stable"))
     assert_array_equal(cupy.lexsort(x).get(), np.lexsort(host))
