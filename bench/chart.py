@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator
 
 from bench.figures import FIT, PEERS, TRANSFORM, Figure, Table
-from bench.scalers import SCALERS
+from bench.scalers import MAIN
 from bench.summary import number
 
 MET, MISSED = "#3b7dbf", "#e08a2e"
@@ -27,8 +27,8 @@ class Panel(NamedTuple):
 PANELS = (
     Panel("cuda", FIT, "GPU fit, in reads of X\n(shorter is better)"),
     Panel("cuda", TRANSFORM, "GPU transform, in copies of X\n(shorter is better)"),
-    Panel("cuda", PEERS, "GPU fit_transform, times faster\nthan the fastest peer"),
-    Panel("cpu", PEERS, "CPU fit_transform, times faster\nthan scikit-learn"),
+    Panel("cuda", PEERS, "GPU fit_transform, speedup over the\nfastest peer (longer is better)"),
+    Panel("cpu", PEERS, "CPU fit_transform, speedup over\nscikit-learn (longer is better)"),
 )
 
 
@@ -42,7 +42,7 @@ def _by_scaler(panel: Panel, figures: list[Figure]) -> dict[str, list[Figure]]:
 
 def _draw_panel(axes: Any, panel: Panel, groups: dict[str, list[Figure]]) -> None:
     """A bar is the median input, with a line to the worst; against peers it is the worst."""
-    for place, scaler in enumerate(SCALERS):
+    for place, scaler in enumerate(MAIN):
         if scaler not in groups:
             continue
         figures = sorted(groups[scaler], key=lambda figure: figure.value)
@@ -51,12 +51,13 @@ def _draw_panel(axes: Any, panel: Panel, groups: dict[str, list[Figure]]) -> Non
         color = MISSED if any(figure.gap > 1 for figure in figures) else MET
         axes.barh(place, value - 1, left=1, height=0.6, color=color)
         axes.plot([value, worst.value], [place, place], color="0.35", linewidth=1)
-        axes.plot(worst.target, place, "k|", markersize=13, markeredgewidth=2)
+        if worst.target:
+            axes.plot(worst.target, place, "k|", markersize=13, markeredgewidth=2)
         label = "~" * worst.is_extrapolated + number(value)
         end = max(worst.value, worst.target or 1, 1)
         axes.annotate(label, (end, place), (6, 0), textcoords="offset points", va="center")
-    axes.set(title=panel.title, xscale="log", ylim=(len(SCALERS) - 0.4, -0.6))
-    axes.set_yticks(range(len(SCALERS)), list(SCALERS))
+    axes.set(title=panel.title, xscale="log", ylim=(len(MAIN) - 0.4, -0.6))
+    axes.set_yticks(range(len(MAIN)), list(MAIN))
     lowest, highest = axes.get_xlim()
     axes.set_xlim(min(lowest, 0.95), highest * (highest / lowest) ** 0.2)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

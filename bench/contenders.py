@@ -8,10 +8,12 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from bench.data import CONTAINERS, Input
-from bench.scalers import ONE_PASS, POWER, QUANTILE, SCALERS, SELECTING
+from bench.scalers import MAIN, ONE_PASS, POWER, QUANTILE, SCALERS, SELECTING
 
 OPERATIONS = ("fit", "transform", "inverse", "fit_transform", "enqueue", "cold", "warm")
 """`enqueue` is a transform that is not waited for; `cold` and `warm` are a process's first call."""
+OURS = ("gpuscale", "layer")
+"""The contenders that the others are compared with."""
 
 
 class Limit(NamedTuple):
@@ -36,8 +38,12 @@ class Contender:
     container: str | None = None
     package: str = "numpy"
     limits: Mapping[str, Limit] = field(default_factory=dict)
+    host_limits: Mapping[str, Limit] = field(default_factory=dict)
+    """In place of `limits`, for an input in host memory."""
     inexact: Collection[str] = ()
     """Scalers that only estimate their statistics: the error is recorded, but not held to."""
+    compiles: bool = False
+    """Whether its first call on the CPU says nothing of the later ones."""
 
     @property
     def is_peer(self) -> bool:
@@ -49,7 +55,8 @@ class Contender:
     def input_for(self, scaler: str, source: Input, limited: bool) -> Input:
         """What this contender is given in place of `source`."""
         source = replace(source, container=self.container or source.container)
-        return self.limits[scaler].shrink(source) if limited and scaler in self.limits else source
+        limits = self.host_limits if source.memory == "host" else self.limits
+        return limits[scaler].shrink(source) if limited and scaler in limits else source
 
     def can_run(self, source: Input) -> bool:
         holder = CONTAINERS[self.container or source.container].package
@@ -60,7 +67,8 @@ class Contender:
 
 
 _FORWARD = ("fit", "transform", "fit_transform", "enqueue")
-_HOST_LOOPS = dict.fromkeys(POWER + QUANTILE, Limit(2**20, columns=64))
+_HOST_LOOPS = dict.fromkeys(POWER + QUANTILE, Limit(2**19, columns=64))
+_COMPILED = (*ONE_PASS, "normalizer", "log", *POWER)
 # CuPy gives a reduction over many rows of few columns a single block.
 _CUPY_REDUCTIONS = dict.fromkeys((*ONE_PASS, "normalizer"), Limit(2**26))
 _TORCH_SEARCHES = dict.fromkeys(SELECTING + POWER + QUANTILE, Limit(2**28))
@@ -69,15 +77,17 @@ CONTENDERS = {
     "gpuscale": Contender("bench.ours:beside_the_data"),
     'device="cuda"': Contender("bench.ours:on_gpu"),
     "layer": Contender("bench.ours:layer", operations=("transform", "enqueue")),
+    "1 MB batches": Contender("bench.ours:tiny_batches", operations=("fit",)),
     "16 MB batches": Contender("bench.ours:small_batches", operations=("fit",)),
     "256 MB batches": Contender("bench.ours:large_batches", operations=("fit",)),
     "scikit-learn": Contender(
         "bench.peers.on_host:scikit_learn",
-        limits=_HOST_LOOPS | dict.fromkeys(SELECTING, Limit(2**25, columns=1000)),
+        host_limits=_HOST_LOOPS | dict.fromkeys(SELECTING, Limit(2**25, columns=1000)),
     ),
+    "np.log1p": Contender("bench.peers.on_host:bare_log", scalers=("log",)),
     "Polars": Contender(
         "bench.peers.on_host:polars",
-        scalers=("standard", "min-max", "robust"),
+        scalers=(*ONE_PASS, "log", *SELECTING),
         operations=("fit_transform",),
         container="polars",
     ),
@@ -98,7 +108,9 @@ CONTENDERS = {
     ),
     "torch": Contender(
         "bench.peers.on_torch:eager",
+        scalers=MAIN,
         operations=_FORWARD,
+        host_limits=dict.fromkeys(QUANTILE, Limit(2**22, columns=64)),
         container="tensor",
         limits=_TORCH_SEARCHES,
     ),
@@ -107,9 +119,10 @@ CONTENDERS = {
     ),
     "torch.compile": Contender(
         "bench.peers.on_torch:compiled",
-        scalers=("standard", "min-max", "normalizer", "yeo-johnson"),
-        operations=_FORWARD,
+        scalers=_COMPILED,
         container="tensor",
         limits=_TORCH_SEARCHES,
+        compiles=True,
     ),
+    "JAX": Contender("bench.peers.on_jax:compiled", _COMPILED, container="jax", compiles=True),
 }

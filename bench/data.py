@@ -60,7 +60,8 @@ class Input:
 
 
 def to_host(array: Any) -> np.ndarray:
-    return np.asarray(array.get() if hasattr(array, "get") else array)
+    on_gpu = hasattr(array, "__cuda_array_interface__")
+    return np.asarray(import_module("cupy").asarray(array).get() if on_gpu else array)
 
 
 def _normal(source: Input, seed: int) -> Any:
@@ -110,15 +111,28 @@ class Container(NamedTuple):
     unwrap: Callable[[Any, Any], Any] = lambda xp, result: xp.asarray(result)
 
 
+def _unsorted_csr(sparse: Any, array: np.ndarray) -> Any:
+    """Each row's entries run from its last column to its first."""
+    mirrored = sparse.csr_array(array[:, ::-1])
+    columns = array.shape[1] - 1 - mirrored.indices
+    return sparse.csr_array((mirrored.data, columns, mirrored.indptr), array.shape)
+
+
+def _dense(_: Any, matrix: Any) -> Any:
+    return matrix.toarray()
+
+
 CONTAINERS = {
     "array": Container("numpy", lambda _, array: array),
     "pandas": Container("pandas", lambda pandas, array: pandas.DataFrame(array)),
     "polars": Container("polars", lambda polars, array: polars.from_numpy(array, orient="row")),
-    "csr": Container(
-        "scipy.sparse",
-        lambda sparse, array: sparse.csr_array(array),
-        lambda _, result: result.toarray(),
+    "arrow": Container(
+        "pyarrow", lambda arrow, array: arrow.table({f"x{i}": x for i, x in enumerate(array.T)})
     ),
+    "csr": Container("scipy.sparse", lambda sparse, array: sparse.csr_array(array), _dense),
+    "unsorted-csr": Container("scipy.sparse", _unsorted_csr, _dense),
+    "csc": Container("scipy.sparse", lambda sparse, array: sparse.csc_array(array), _dense),
+    "jax": Container("jax", lambda jax, array: jax.device_put(array, jax.devices("cpu")[0])),
     "tensor": Container(
         "torch",
         lambda torch, array: torch.from_dlpack(array),

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import optimize, special
 
 from bench.data import Input, generate, to_host
-from bench.scalers import NORMAL_TAIL, QUANTILE_LEVELS
+from bench.scalers import CLIP, COFACTOR, NORMAL_TAIL, PERCENTILES, QUANTILE_LEVELS
 
 SAMPLED_ROWS = 128
 FEWEST_TRAINING_ROWS = 100
@@ -66,6 +66,19 @@ class Column:
     def quantile_normal(self, x: np.ndarray) -> Any:
         return special.ndtri(self.quantile(x).clip(NORMAL_TAIL, 1 - NORMAL_TAIL))
 
+    def clip(self, x: np.ndarray) -> Any:
+        return self.standard(x).clip(-CLIP, CLIP)
+
+    def soft_clip(self, x: np.ndarray) -> Any:
+        z = self.robust(x)
+        return CLIP * z / np.hypot(CLIP, z)
+
+    def quantile_range(self, x: np.ndarray) -> Any:
+        return np.interp(x, self._quantiles(self.values, np.array(PERCENTILES) / 100), [0, 1])
+
+    def asinh(self, x: np.ndarray) -> Any:
+        return np.arcsinh(x / COFACTOR)
+
     def _quantiles(self, values: Any, levels: np.ndarray) -> Any:
         position = levels * (values.size - 1)
         ranks = np.array([np.floor(position), np.ceil(position)], np.int64)
@@ -103,6 +116,13 @@ def _mean_and_deviation(values: Any) -> tuple[float, float]:
     return mean, (float(centered.sum()) / values.size) ** 0.5
 
 
+def largest_error(found: np.ndarray, truth: np.ndarray) -> float:
+    """Absolute up to 1, and relative above."""
+    errors = abs(found - truth) / np.maximum(1, abs(truth))
+    errors[np.isnan(found) & np.isnan(truth)] = 0
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+
+
 class Dataset:
     """An input's values, with what each scaler should make of them."""
 
@@ -121,9 +141,7 @@ class Dataset:
             raise ValueError(f"The result has shape {result.shape}, not {self.source.shape}.")
         found = self._sample(result)[:, self._columns]
         truth = self._truth(scaler) if scaler else self._rows[:, self._columns]
-        errors = abs(found - truth) / np.maximum(1, abs(truth))
-        errors[np.isnan(found) & np.isnan(truth)] = 0
-        return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+        return largest_error(found, truth)
 
     @cached_property
     def _rows(self) -> np.ndarray:

@@ -11,12 +11,14 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+from bench import vectors
+
 Row = dict[str, Any]
 Run = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parent.parent
 EMULATOR = "tests.emulator.fake_device"
-PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "pandas", "polars", "dask", "dask-ml")
+PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "jax", "pandas", "polars", "dask", "dask-ml")
 
 
 def kernels_hash() -> str:
@@ -29,8 +31,11 @@ def kernels_hash() -> str:
 def current_commit() -> str:
     if not (ROOT / ".git").exists():
         return "unknown"
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    command = ["git", "describe", "--always", "--exclude=*"]
+    commit = subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    # A run that overwrites published results has changed nothing that it measures.
+    changes = ["git", "diff", "--quiet", "HEAD", "--", "gpuscale", "kernels", "bench/*.py"]
+    return commit + "-dirty" * bool(subprocess.call(changes, cwd=ROOT))
 
 
 def _processor() -> str:
@@ -56,6 +61,7 @@ def describe_machine(device: str) -> Run:
         "device": device,
         "emulated": device == "cuda" and EMULATOR in sys.modules,
         "hardware": hardware,
+        "vectors": vectors.level(),
         "versions": versions,
         "kernels": kernels_hash(),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -3,51 +3,64 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
+from unittest import mock
 
 from bench import meters
-from bench.contenders import CONTENDERS
-from bench.data import Input, to_host
-from bench.plan import Case
-from bench.reference import Dataset
+from bench.cases import Case, Contest
+from bench.contenders import CONTENDERS, OURS
+from bench.data import Input, generate, to_host
+from bench.reference import Dataset, largest_error
 from bench.results import EMULATOR, Row
 from bench.scalers import POSITIVE_ONLY
-from bench.trial import Trial
+from bench.trial import LOOSE_TOLERANCE, POWER_TOLERANCE, Trial, require_within
 
 
-def run_case(case: Case, duration: float) -> Iterator[Row]:
-    if case.suite == "first-call":
+def run_case(case: Case | Contest, duration: float) -> Iterable[Row]:
+    if isinstance(case, Contest):
+        return _contest(case, duration)
+    if case.tuning:
+        # In a process of its own, where nothing has been planned with the default.
+        _release_device_memory()
+        with _fresh_processes() as pool:
+            return pool.submit(_tuned_calls, case, duration).result()
+    if {"cold", "warm"} & set(case.operations):
         return _first_calls(case)
     return _steady_calls(case, duration)
 
 
-def fill_kernel_cache(cases: Sequence[Case]) -> None:
-    """Run gpuscale's cases small and in parallel, so that the run proper compiles little."""
+def fill_kernel_cache(cases: Iterable[Case | Contest]) -> None:
+    """Run gpuscale's large cases small and in parallel, so that the run proper compiles little."""
     jobs = [
         replace(case, scalers=(scaler,), contenders=("gpuscale",)).reshaped(
             max(case.source.shape[0] // 64, 1), *case.source.shape[1:]
         )
         for case in cases
-        if case.suite in ("grid", "variants")
+        if isinstance(case, Case) and case.contenders == ("gpuscale",)
+        if case.source.memory == "device" and case.source.nbytes > 1e8
         for scaler in case.scalers
     ]
     with _fresh_processes() as pool:
         for job in jobs:
             # A failure here is met again, and recorded, in the run proper.
-            pool.submit(_run_once, job)
+            pool.submit(_tuned_calls, job, 0)
 
 
-def _run_once(case: Case) -> None:
-    list(_steady_calls(case, duration=0))
+def _tuned_calls(case: Case, duration: float) -> list[Row]:
+    if case.tuning is None:
+        return list(_steady_calls(case, duration))
+    constant, value = case.tuning
+    with mock.patch(f"gpuscale.backends.cuda.tuning.{constant}", value):
+        return [row | {"contender": f"{constant}={value}"} for row in _steady_calls(case, duration)]
 
 
 def _fresh_processes(**options: Any) -> ProcessPoolExecutor:
@@ -58,9 +71,8 @@ def _fresh_processes(**options: Any) -> ProcessPoolExecutor:
     )
 
 
-def _row(case: Case, name: str, scaler: str, operation: str, measure: Callable[[], Row]) -> Row:
-    row = {"suite": case.suite, "input": asdict(case.source), "contender": name}
-    row |= {"scaler": scaler, "operation": operation}
+def _row(source: Input, name: str, scaler: str, operation: str, measure: Callable[[], Row]) -> Row:
+    row = {"input": asdict(source), "contender": name, "scaler": scaler, "operation": operation}
     try:
         return row | measure()
     except Exception as error:
@@ -69,8 +81,33 @@ def _row(case: Case, name: str, scaler: str, operation: str, measure: Callable[[
         return row | {"failure": f"{type(error).__name__} at {where}: {error}"[:2000]}
 
 
+def _contest(contest: Contest, duration: float) -> Iterator[Row]:
+    source = contest.source
+    values = cache(partial(generate, source, positive=False))
+    expected = cache(lambda: to_host(contest.expected(values())))
+
+    def measure(name: str) -> Row:
+        call = contest.entrants[name](values())
+        # What lies beyond the expected part is other rows, or columns that were not scaled.
+        found = to_host(call()[: len(expected())])[tuple(map(slice, expected().shape))]
+        error = largest_error(found.astype(float).reshape(expected().shape), expected())
+        require_within(error, POWER_TOLERANCE if name in OURS else LOOSE_TOLERANCE)
+        seconds = meters.median_seconds(meters.waiting(call, source), duration)
+        copy_seconds = meters.copy_seconds(values(), source, duration)
+        return {"seconds": seconds, "error": error, "copy_seconds": copy_seconds}
+
+    for name in contest.entrants:
+        yield _row(source, name, contest.scaler, contest.operation, partial(measure, name))
+
+
+@lru_cache(maxsize=1)
+def _datasets_for(_source: Input) -> Callable[[Input, bool], Dataset]:
+    """Cases in a row that have the same input share its values and its right answers."""
+    return cache(Dataset)
+
+
 def _steady_calls(case: Case, duration: float) -> Iterator[Row]:
-    dataset = cache(Dataset)
+    dataset = _datasets_for(case.source)
     trials: dict[tuple[str, str], Trial] = {}
 
     @cache
@@ -97,7 +134,9 @@ def _steady_calls(case: Case, duration: float) -> Iterator[Row]:
 
     for name, scaler, operations in case.trials():
         for operation in operations:
-            yield _row(case, name, scaler, operation, partial(measure, name, scaler, operation))
+            yield _row(
+                case.source, name, scaler, operation, partial(measure, name, scaler, operation)
+            )
 
 
 def _release_device_memory() -> None:
@@ -118,7 +157,7 @@ def _first_calls(case: Case) -> Iterator[Row]:
                 }
             if operation in case.operations:
                 for scaler, call in calls.items():
-                    yield _row(case, "gpuscale", scaler, operation, call.result)
+                    yield _row(case.source, "gpuscale", scaler, operation, call.result)
 
 
 def _first_call(scaler: str, source: Input, kernel_cache: Path) -> Row:

@@ -1,6 +1,11 @@
 """The scalers under test, as class names and parameters that the peers share."""
 
+from inspect import signature
 from typing import Any
+
+import gpuscale
+
+CLIP, PERCENTILES, COFACTOR = 3.0, (1, 99), 5.0
 
 SCALERS: dict[str, tuple[str, dict[str, Any]]] = {
     "standard": ("StandardScaler", {}),
@@ -17,7 +22,14 @@ SCALERS: dict[str, tuple[str, dict[str, Any]]] = {
         "QuantileTransformer",
         {"subsample": None, "output_distribution": "normal"},
     ),
+    "clip": ("StandardScaler", {"clip": CLIP}),
+    "soft-clip": ("RobustScaler", {"soft_clip": CLIP}),
+    "quantile-range": ("MinMaxScaler", {"quantile_range": PERCENTILES, "clip": True}),
+    "asinh": ("AsinhTransformer", {"cofactor": COFACTOR}),
 }
+BOUNDED = ("clip", "soft-clip", "quantile-range", "asinh")
+MAIN = tuple(name for name in SCALERS if name not in BOUNDED)
+ONE_OF_EACH_COST = ("standard", "robust", "yeo-johnson", "quantile")
 ONE_PASS = ("standard", "min-max", "max-abs")
 SELECTING = ("robust", "mad")
 POWER = ("box-cox", "yeo-johnson")
@@ -26,6 +38,13 @@ POSITIVE_ONLY = ("log", "box-cox")
 
 QUANTILE_LEVELS = 1000
 NORMAL_TAIL = 1e-7
+
+
+def is_available(scaler: str) -> bool:
+    """The benchmark also times older releases, which lack some of these."""
+    name, parameters = SCALERS[scaler]
+    kind = getattr(gpuscale, name, None)
+    return kind is not None and parameters.keys() <= signature(kind).parameters.keys()
 
 
 def construct(library: Any, scaler: str, **options: Any) -> Any:

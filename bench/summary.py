@@ -5,9 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench.data import Input
-from bench.figures import Figure, Table, figures_of, misses
+from bench.figures import Figure, Table, misses
 from bench.results import Run, load
 from bench.scalers import SCALERS
+from bench.suites import figures_of
 
 SHORT_NAMES = {
     "standard": "std",
@@ -42,7 +43,8 @@ def tabulate(figures: list[Figure]) -> dict[Table, list[list[str]]]:
         tables[figure.table][figure.line][figure.scaler] = figure
     cells = {}
     for table, lines in tables.items():
-        scalers = [name for name in SCALERS if any(name in line for line in lines.values())]
+        found = dict.fromkeys(name for line in lines.values() for name in line)
+        scalers = [name for name in dict.fromkeys([*SCALERS, *found]) if name in found]
         cells[table] = [["", *scalers]] + [
             [label, *(_cell(line.get(name)) for name in scalers)] for label, line in lines.items()
         ]
@@ -72,10 +74,15 @@ def _failures(run: Run) -> list[str]:
 
 def summarize(run: Run) -> str:
     figures = figures_of(run)
-    lines = [f"{run['hardware']}; commit {run['commit']}; kernels {run['kernels']}", LEGEND]
+    machine = f"{run['hardware']}, {run['vectors']}"
+    lines = [f"{machine}; commit {run['commit']}; kernels {run['kernels']}", LEGEND]
     # The main tables come last, where the end of a log shows them.
     for table, cells in reversed(tabulate(figures).items()):
-        lines += ["", f"{table.title} ({table.unit})", *_aligned(cells)]
+        lines += [
+            "",
+            f"{table.title} ({table.unit or 'speedup: below 1 is slower'})",
+            *_aligned(cells),
+        ]
 
     failed = sum("failure" in row for row in run["rows"])
     lines += [

@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib import import_module
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,17 @@ from bench.scalers import POWER
 # These catch a wrong answer; the tests hold the accuracy. A lambda's error is magnified in the
 # tails, as is the rounding of an inverse's input, and the peers sum in float32.
 TOLERANCE, POWER_TOLERANCE, LOOSE_TOLERANCE = 2e-5, 1e-3, 2e-2
+LONG_SECONDS = 1.0
+"""A peer's call on the CPU that takes this long is timed once, since it has nothing to warm up."""
 
 
 class WrongResultError(Exception):
     pass
+
+
+def require_within(error: float, tolerance: float) -> None:
+    if error > tolerance:
+        raise WrongResultError(f"off by {error:.2g}, where {tolerance:.2g} is allowed")
 
 
 class Trial:
@@ -32,7 +40,9 @@ class Trial:
 
     def measure(self, operation: str, duration: float) -> dict[str, float]:
         call = self._call(operation)
-        result, memory = meters.with_memory(call, self.source)
+        start, is_peer = perf_counter(), self.contender.is_peer
+        result, memory = (call(), {}) if is_peer else meters.with_memory(call, self.source)
+        seconds = perf_counter() - start
         self.is_fitted = True
         if operation == "fit":
             result = self.estimator.transform(self.X)
@@ -42,7 +52,9 @@ class Trial:
         del result
         if operation != "enqueue":
             call = meters.waiting(call, self.source)
-        seconds = meters.median_seconds(call, duration)
+        warms_up = not is_peer or self.contender.compiles or self.source.memory == "device"
+        if warms_up or seconds < LONG_SECONDS:
+            seconds = meters.median_seconds(call, duration)
         return {"seconds": seconds, "bytes_moved": moved, "error": error, **memory}
 
     def check(self, result: Any, is_inverse: bool = False) -> float:
@@ -52,8 +64,8 @@ class Trial:
         else:
             rounding = float(np.finfo(result.dtype).eps)
             tolerance = rounding + (POWER_TOLERANCE if self.scaler in POWER else TOLERANCE)
-        if error > tolerance and self.scaler not in self.contender.inexact:
-            raise WrongResultError(f"off by {error:.2g}, where {tolerance:.2g} is allowed")
+        if self.scaler not in self.contender.inexact:
+            require_within(error, tolerance)
         return error
 
     def _call(self, operation: str) -> meters.Call:

@@ -37,3 +37,7 @@ def call_module(X: Any, module: Any) -> Any:
 
 def shift_and_divide(X: Any, center: Any, scale: Any) -> Any:
     return (X - center) / scale
+
+
+def multiply_and_shift(Z: Any, center: Any, scale: Any) -> Any:
+    return Z * scale + center

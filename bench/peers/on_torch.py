@@ -1,6 +1,5 @@
 """The formulas in torch, eager and compiled, for rows without NaN or ties."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,12 +7,15 @@ import torch
 from torch import Tensor
 
 from bench.data import Input
-from bench.peers.formula import FormulaScaler, call_module, no_statistics, shift_and_divide
-from bench.scalers import NORMAL_TAIL, QUANTILE_LEVELS
-
-GOLDEN = (5**0.5 - 1) / 2
-SEARCH_STEPS = 24
-"""Narrows lambda from (-3, 4) to 1e-4, about what a float32 likelihood can tell apart."""
+from bench.peers.formula import (
+    FormulaScaler,
+    call_module,
+    multiply_and_shift,
+    no_statistics,
+    shift_and_divide,
+)
+from bench.peers.power import power_scaler
+from bench.scalers import NORMAL_TAIL, POWER, QUANTILE_LEVELS
 
 
 def _moments(X: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,53 +66,12 @@ def _normal_scores(X: Tensor, tables: Tensor) -> Any:
     return torch.special.ndtri(_ranks(X, tables).clamp(NORMAL_TAIL, 1 - NORMAL_TAIL))
 
 
-def _box_cox(X: Tensor, power: Tensor) -> Tensor:
-    return torch.expm1(power * X.log()) / power
-
-
-def _yeo_johnson(X: Tensor, power: Tensor) -> Tensor:
-    rate = torch.where(X >= 0, power, 2 - power)
-    return X.sign() * torch.expm1(rate * X.abs().log1p()) / rate
-
-
-def _golden_section(loss: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-    """Every column's minimum at once, for one evaluation a step."""
-    near, far = torch.full_like(like, -3), torch.full_like(like, 4)
-    best = far.lerp(near, GOLDEN)
-    least = loss(best)
-    for _ in range(SEARCH_STEPS):
-        probe = far.lerp(best, GOLDEN)
-        value = loss(probe)
-        better = value < least
-        near, far = torch.where(better, best, probe), torch.where(better, far, near)
-        best, least = torch.where(better, probe, best), torch.minimum(value, least)
-    return best
-
-
-def _power(curve: Callable[..., Tensor], log: Callable[..., Tensor], jit: Any) -> FormulaScaler:
-    curve_moments = jit(lambda X, power: _moments(curve(X, power)))
-
-    def statistics(X: Tensor) -> tuple[Tensor, ...]:
-        mean_log = log(X).mean(dim=0)
-        best = _golden_section(lambda p: curve_moments(X, p)[1].log() - p * mean_log, mean_log)
-        return best, *curve_moments(X, best)
-
-    def formula(X: Tensor, power: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
-        return (curve(X, power) - mean) / deviation
-
-    return FormulaScaler(statistics, jit(formula))
-
-
-_CURVES: dict[str, tuple[Any, Any]] = {
-    "box-cox": (_box_cox, torch.log),
-    "yeo-johnson": (_yeo_johnson, lambda X: X.sign() * X.abs().log1p()),
-}
-_RECIPES: dict[str, tuple[Any, Any]] = {
-    "standard": (_moments, shift_and_divide),
-    "min-max": (_range, shift_and_divide),
-    "max-abs": (_largest, lambda X, largest: X / largest),
+_RECIPES: dict[str, tuple[Any, ...]] = {
+    "standard": (_moments, shift_and_divide, multiply_and_shift),
+    "min-max": (_range, shift_and_divide, multiply_and_shift),
+    "max-abs": (_largest, lambda X, largest: X / largest, lambda Z, largest: Z * largest),
     "normalizer": (no_statistics, lambda X: torch.nn.functional.normalize(X)),
-    "log": (no_statistics, lambda X: X.log1p()),
+    "log": (no_statistics, lambda X: X.log1p(), lambda Z: Z.expm1()),
     "robust": (_quartiles, shift_and_divide),
     "mad": (_median_and_mad, shift_and_divide),
     "quantile": (_tables, _ranks),
@@ -118,11 +79,10 @@ _RECIPES: dict[str, tuple[Any, Any]] = {
 }
 
 
-def _build(jit: Any, scaler: str, source: Input) -> FormulaScaler:
-    if scaler in _CURVES:
-        return _power(*_CURVES[scaler], jit)
-    statistics, formula = _RECIPES[scaler]
-    return FormulaScaler(jit(statistics), jit(formula))
+def _build(jit: Any, scaler: str) -> FormulaScaler:
+    if scaler in POWER:
+        return power_scaler(torch, scaler, jit, _moments)
+    return FormulaScaler(*map(jit, _RECIPES[scaler]))
 
 
 class _Module(torch.nn.Module):
@@ -143,5 +103,11 @@ def module(scaler: str, source: Input) -> FormulaScaler:
     return FormulaScaler(lambda X: (_Module(eager(scaler, source).fit(X)),), call_module)
 
 
-eager = partial(_build, lambda function: function)
-compiled = partial(_build, partial(torch.compile, dynamic=False))
+def eager(scaler: str, source: Input) -> FormulaScaler:
+    return _build(lambda function: function, scaler)
+
+
+def compiled(scaler: str, source: Input) -> FormulaScaler:
+    # After a few compilations of one function, torch would quietly run it uncompiled.
+    torch.compiler.reset()
+    return _build(partial(torch.compile, dynamic=False), scaler)

@@ -1,0 +1,120 @@
+"""The two kinds of thing that a suite can ask to have timed, and inputs of a given size."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Self
+
+from bench.contenders import CONTENDERS, OURS
+from bench.data import DTYPES, KINDS, LAYOUTS, Input
+from bench.meters import Call
+from bench.scalers import MAIN
+
+Wanted = Callable[[str, str], bool]
+"""Whether the command line allows a value, such as "robust", of a filter, such as "scaler"."""
+
+VARIANTS: tuple[dict[str, str], ...] = (
+    {"dtype": "float64"},
+    {"layout": "strided"},
+    {"kind": "tied"},
+    {"kind": "sorted"},
+    {"kind": "nan"},
+)
+FEATURES = (1, 3, 32, 127, 1000, 4096, 20_000)
+
+
+@dataclass(frozen=True)
+class _OnInput:
+    source: Input
+
+    def reshaped(self, *shape: int) -> Self:
+        return replace(self, source=replace(self.source, shape=shape))
+
+    def as_toy(self) -> Self:
+        rows, *rest = self.source.shape
+        return self.reshaped(min(rows, 200), *(min(length, 3) for length in rest))
+
+
+@dataclass(frozen=True)
+class Case(_OnInput):
+    """Standard operations of the scalers in `bench.scalers`, by those in `bench.contenders`."""
+
+    operations: tuple[str, ...]
+    contenders: tuple[str, ...] = ("gpuscale",)
+    scalers: tuple[str, ...] = MAIN
+    limits_peers: bool = True
+    tuning: tuple[str, int] | None = None
+    """A constant of the CUDA backend, and the value to give it."""
+
+    def trials(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each contender and scaler that apply, with their operations."""
+        for name, scaler in product(self.contenders, self.scalers):
+            contender = CONTENDERS[name]
+            operations = [
+                operation
+                for operation in self.operations
+                if operation in contender.operations
+                and (scaler, operation) != ("normalizer", "inverse")
+            ]
+            refused = (scaler, self.source.kind) == ("normalizer", "nan")
+            if operations and scaler in contender.scalers and not refused:
+                yield name, scaler, operations
+
+    @property
+    def row_count(self) -> int:
+        return sum(len(operations) for *_, operations in self.trials())
+
+    def narrowed(self, wanted: Wanted) -> Self:
+        contenders = (
+            name
+            for name in self.contenders
+            if (wanted("peer", name) or not CONTENDERS[name].is_peer)
+            and CONTENDERS[name].can_run(self.source)
+        )
+        return replace(
+            self,
+            contenders=tuple(contenders),
+            scalers=tuple(name for name in self.scalers if wanted("scaler", name)),
+            operations=tuple(name for name in self.operations if wanted("operation", name)),
+        )
+
+
+@dataclass(frozen=True)
+class Contest(_OnInput):
+    """Any other work, written out once for "gpuscale" and once for each peer."""
+
+    scaler: str
+    operation: str
+    entrants: Mapping[str, Callable[[Any], Call]]
+    """Each takes the input's values, as a NumPy or CuPy array, and returns the call to time."""
+    expected: Callable[[Any], Any]
+    """From the same values, the right result, or only its first rows."""
+
+    @property
+    def row_count(self) -> int:
+        return len(self.entrants)
+
+    def narrowed(self, wanted: Wanted) -> Self:
+        applies = wanted("scaler", self.scaler) and wanted("operation", self.operation)
+        names = [n for n in self.entrants if applies and (n in OURS or wanted("peer", n))]
+        return replace(self, entrants={name: self.entrants[name] for name in names})
+
+
+def table(nbytes: float, features: int, **traits: Any) -> Input:
+    row = Input((1, features), **traits)
+    return replace(row, shape=(max(1, int(nbytes / row.nbytes)), features))
+
+
+def grid(nbytes: float, widths: tuple[int, ...], memory: str) -> Iterator[Input]:
+    for features, layout in product(widths, ("row", "column")):
+        if features > 1 or layout == "row":
+            yield table(nbytes, features, layout=layout, memory=memory)
+
+
+def variants(nbytes: float, memory: str, full: bool) -> Iterator[Input]:
+    if not full:
+        yield from (table(nbytes, 32, memory=memory, **traits) for traits in VARIANTS)
+        return
+    for features, layout, dtype, kind in product(FEATURES, LAYOUTS[:3], DTYPES[:2], KINDS[:4]):
+        if layout == "strided" or (dtype, kind) != ("float32", "smooth"):
+            yield table(nbytes, features, layout=layout, dtype=dtype, kind=kind, memory=memory)

@@ -1,0 +1,31 @@
+"""The widest vector instructions that NumPy uses, and how to start Python without AVX-512."""
+
+import numpy as np
+
+AVX512 = "AVX-512"
+
+
+def _features() -> list[str]:
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    return [*extensions.get("baseline", []), *extensions.get("found", [])]
+
+
+def _avx512_features() -> list[str]:
+    return [name for name in _features() if name.startswith(("AVX512", "X86_V4"))]
+
+
+def level() -> str:
+    if _avx512_features():
+        return AVX512
+    return "AVX2" if {"AVX2", "X86_V3"} & set(_features()) else _features()[-1]
+
+
+def without_avx512() -> dict[str, str]:
+    """Environment variables that hold NumPy and the peers to AVX2."""
+    return {
+        "NPY_DISABLE_CPU_FEATURES": " ".join(_avx512_features()),
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "OPENBLAS_CORETYPE": "Haswell",
+        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    }
