@@ -1,4 +1,13 @@
-"""Every scaler on two real data sets, and what scaling does for a nearest-neighbour classifier."""
+"""Every scaler on two real data sets, and what scaling does for a nearest-neighbour classifier.
+
+Run it from the checkout, as `python -m examples.demo`.
+"""
+
+import argparse
+import shutil
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 from sklearn.datasets import load_breast_cancer, load_wine
@@ -7,6 +16,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 import gpuscale as gs
+
+PLACES = {
+    "gpu": "on the GPU",
+    "emulator": "the CUDA kernels on a CPU emulator; g++ builds them first, for about a minute",
+    "cpu": "on the CPU, through NumPy",
+}
 
 
 def scalers(device):
@@ -25,13 +40,32 @@ def scalers(device):
     }
 
 
-def choose_device():
-    """Data this small would stay on the CPU by default, so ask for the GPU."""
+def has_gpu():
+    from cupy_backends.cuda.api import runtime
+
     try:
-        gs.MaxAbsScaler(device="cuda").fit([[1.0]])
-    except RuntimeError:
-        return "cpu"
-    return "cuda"
+        return runtime.getDeviceCount() > 0
+    except runtime.CUDARuntimeError:
+        return False
+
+
+def obstacle(place):
+    """Why the scalers cannot run on "gpu", "emulator" or "cpu"; None if they can."""
+    if place == "cpu":
+        return None
+    if not find_spec("cupy"):
+        return 'CuPy is not installed (pip install ".[cuda13]", or ".[cuda12]")'
+    if place == "gpu":
+        return None if has_gpu() else "the CUDA driver finds no GPU"
+    return None if sys.platform == "linux" and shutil.which("g++") else "it needs Linux and g++"
+
+
+def choose(wanted):
+    for place in PLACES if wanted == "auto" else [wanted]:
+        if not (reason := obstacle(place)):
+            return place
+        print(f"Not on the {place}: {reason}.")
+    sys.exit("Use --on cpu, or make demo ON=cpu, to run without the CUDA kernels.")
 
 
 def accuracy(X, y, *steps):
@@ -59,8 +93,15 @@ def report(title, X, y, device):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--on", choices=["auto", *PLACES], default="auto")
+    place = choose(parser.parse_args().on)
+    if place == "emulator":
+        import_module("tests.emulator.fake_device")
+    print(f"Running {PLACES[place]}.", flush=True)
+    # Data this small would stay on the CPU by default, so ask for the GPU.
+    device = "cpu" if place == "cpu" else "cuda"
     gs.show_config()
-    device = choose_device()
     report("Wine", *load_wine(return_X_y=True), device)
     report("Breast cancer", *load_breast_cancer(return_X_y=True), device)
 

@@ -1,6 +1,7 @@
 """CUDA tests run on the GPU where there is one, and on the emulator where there is not."""
 
 import os
+import re
 
 import pytest
 
@@ -8,6 +9,11 @@ from tests import gpu
 
 # JAX would otherwise take three quarters of the card from every other test.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Collecting doctests would import the emulator, and switch it on beside a real GPU.
+collect_ignore_glob = [] if gpu.EMULATED else ["emulator/[!t]*.py", "emulator/t[!e]*.py"]
+
+_MISSING_PACKAGE = re.compile(r"ModuleNotFoundError: No module named '(?!gpuscale|tests|bench)\w+'")
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +54,26 @@ def two_devices(emulator, monkeypatch):
 
 def pytest_report_header():
     return f"CUDA: {'a real GPU' if gpu.REAL else 'the emulator' if gpu.EMULATED else 'no CuPy'}"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", default="0/1", help="I/N: run every Nth test, from number I on")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    share, shares = map(int, config.getoption("share").split("/"))
+    items[:] = items[share::shares]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Outside CI, a file that needs a missing package is skipped: a GPU machine may be bare."""
+    report = yield
+    missing = report.failed and _MISSING_PACKAGE.search(str(report.longrepr))
+    if missing and not os.environ.get("CI"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[0])
+    return report
 
 
 def pytest_itemcollected(item):
