@@ -2,6 +2,9 @@
 #pragma once
 #include "numbers.cuh"
 
+// Float32 rounds an exponent of this size to about a third of the tolerance.
+constexpr float LARGEST_EXPONENT = 12;
+
 __device__ inline float quick_exp(float v) { return __expf(v); }
 __device__ inline double quick_exp(double v) { return exp(v); }
 
@@ -17,17 +20,20 @@ template <int LAST, class Real> __device__ inline Real atanh_series(Real square)
 // In float32 a ratio out of range gives a result that is not finite.
 __device__ inline float log_ratio(float shifted, float difference, const Divisor<float>& base) {
   // Near 1 the hardware logarithm has only absolute accuracy, so there it is 2 atanh(s).
-  const float far = __logf(shifted * base.reciprocal), s = difference * quick_reciprocal(shifted + base.value);
+  const float far = __logf(shifted * base.reciprocal),
+              s = difference * quick_reciprocal(shifted + base.value);
   return fabsf(far) < 0.55f ? s * atanh_series<11>(s * s) : far;
 }
 
 // The same series at a third of the cost of a division and the library's log1p.
 __device__ inline double log_ratio(double shifted, double difference, const Divisor<double>& base) {
   const double ratio = shifted * base.reciprocal;
-  if (!(ratio > 1e-300 && ratio < 1e300)) return shifted > 0 ? log(shifted) - log(base.value) : not_a_number<double>();
+  if (!(ratio > 1e-300 && ratio < 1e300))
+    return shifted > 0 ? log(shifted) - log(base.value) : not_a_number<double>();
   // ratio = 2^exponent * (1 + excess), with 1 + excess between the roots of 1/2 and 2.
   const int exponent = i64(bits_of(ratio) - 0x3fe6a09e667f3bcdull) >> 52;
-  const double excess = exponent ? from_bits(bits_of(ratio) - (u64(exponent) << 52)) - 1 : difference * base.reciprocal;
+  const double excess = exponent ? from_bits(bits_of(ratio) - (u64(exponent) << 52)) - 1
+                                 : difference * base.reciprocal;
   const double sum = 2 + excess, rough = quick_reciprocal(float(sum)), error = fma(-sum, rough, 1);
   const double s = excess * fma(rough, fma(error, error, error), rough);
   return fma(exponent, 0.6931471805599453, s * atanh_series<19>(s * s));
@@ -49,9 +55,12 @@ template <int FIRST, int LAST, class Real> __device__ inline Real exp_series(Rea
 // expm1(rate u) / rate, which is u at a rate of 0. Written so that it does not fall as u rises.
 __device__ inline float grown(float u, float rate) {
   const float v = rate * u;
-  return fabsf(v) < 0.35f ? fmaf(u * v, exp_series<2, 6>(v), u) : Divisor<float>(rate).divide(__expf(v) - 1);
+  return fabsf(v) < 0.35f ? fmaf(u * v, exp_series<2, 6>(v), u)
+                          : Divisor<float>(rate).divide(__expf(v) - 1);
 }
-__device__ inline double grown(double u, double rate) { return fabs(rate * u) < 1e-17 ? u : expm1(rate * u) / rate; }
+__device__ inline double grown(double u, double rate) {
+  return fabs(rate * u) < 1e-17 ? u : expm1(rate * u) / rate;
+}
 
 // u = log((a + offset) / (anchor + offset)), and back. Offset and anchor have high and low parts.
 template <class Real> struct LogAxis {
@@ -59,7 +68,9 @@ template <class Real> struct LogAxis {
   Divisor<Real> base;
 
   __device__ Real shifted(Real a) const { return (a + offset) + offset_low; }
-  __device__ Real to_log(Real a) const { return log_ratio(shifted(a), (a - anchor) - anchor_low, base); }
+  __device__ Real to_log(Real a) const {
+    return log_ratio(shifted(a), (a - anchor) - anchor_low, base);
+  }
   __device__ Real from_log(Real u) const {
     // Each form keeps the digits that the other would cancel.
     if (!is_float<Real> && fabs(u) > 700) return (exp(u + log(base.value)) - offset_low) - offset;
@@ -69,12 +80,16 @@ template <class Real> struct LogAxis {
 };
 
 // Takes both by value: a choice between two members would become an index, and put them in memory.
-template <class Real> __device__ inline Real side_of(bool negative, Real positive_side, Real negative_side) {
+template <class Real>
+__device__ inline Real side_of(bool negative, Real positive_side, Real negative_side) {
   return negative ? negative_side : positive_side;
 }
 
 // Yeo-Johnson's axis on one side. Working out its base again is cheaper than holding two.
-template <class Real> __device__ inline LogAxis<Real> side_of(bool negative, const LogAxis<Real>& a, const LogAxis<Real>& b) {
+template <class Real>
+__device__ inline LogAxis<Real> side_of(bool negative, const LogAxis<Real>& a,
+                                        const LogAxis<Real>& b) {
   const Real anchor = side_of(negative, a.anchor, b.anchor);
-  return {1, Real(-0.0), anchor, side_of(negative, a.anchor_low, b.anchor_low), Divisor<Real>(anchor + 1)};
+  return {1, Real(-0.0), anchor, side_of(negative, a.anchor_low, b.anchor_low),
+          Divisor<Real>(anchor + 1)};
 }

@@ -7,9 +7,16 @@ float32 or float64.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from copy import copy
 from enum import IntFlag
-from typing import Literal
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from gpuscale.backends.arrays import home_of
+from gpuscale.floats import FLOAT64
 from gpuscale.maps import Map
 from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
@@ -28,10 +35,35 @@ class Flags(IntFlag):
     """A finite value gave a result beyond the range of the output's dtype."""
 
 
+class Mapper(ABC):
+    """A map made ready for one pair of dtypes on one device. It owns whatever tables that takes."""
+
+    def __init__(self, map: Map, source: np.dtype, result: np.dtype, device: int | None) -> None:
+        self.map, self.source, self.result, self.device = map, source, result, device
+
+    @abstractmethod
+    def __call__(self, block: Array, out: Array, check: bool = True, groups: Array = None) -> Flags:
+        """Write the mapped block to `out`, a float array of its shape or the block itself.
+
+        Without `check` the flags are not read, so nothing waits for the work to finish. `groups`
+        are integers of shape (outer, 1, inner): the map is then wider than the block, and a value
+        takes its column `group * features + feature`.
+        """
+
+    @abstractmethod
+    def screen(self, block: Array) -> Flags:
+        """What stands against mapping the block in place: BAD_INPUT or OVERFLOW. Writes nothing."""
+
+
+_prepared: WeakKeyDictionary[Map, dict[tuple[Any, ...], Mapper]] = WeakKeyDictionary()
+
+
 class Backend(ABC):
     """`extrema`, `moments` and `quantiles` raise `BadColumnError` on infinity."""
 
     name: Literal["cpu", "cuda"]
+    mappers: Mapping[str, Callable[..., Mapper]]
+    """By the family of a map."""
 
     @abstractmethod
     def extrema(self, block: Array) -> Extrema: ...
@@ -56,16 +88,22 @@ class Backend(ABC):
     def take_rows(self, block: Array, rows: Counts) -> Array:
         """A new block of the given rows, numbered as outer * inner_size + inner."""
 
-    @abstractmethod
-    def apply(self, map: Map, block: Array, out: Array, check: bool = True) -> Flags:
-        """Write the mapped block to `out`, a float array of its shape or the block itself.
+    def prepare(self, map: Map, source: np.dtype, result: np.dtype, device: int | None) -> Mapper:
+        """The same mapper every time, for as long as the map lives."""
+        key = type(self), source, result, device
+        try:
+            return _prepared[map][key]
+        except KeyError:
+            # A mapper that held the map itself would keep it, and so itself, alive for good.
+            mapper = self.mappers[map.family](copy(map), source, result, device)
+            return _prepared.setdefault(map, {}).setdefault(key, mapper)
 
-        Without `check` the flags are not read, so nothing waits for the work to finish.
-        """
+    def apply(self, map: Map, block: Array, out: Array, check: bool = True) -> Flags:
+        return self.prepare(map, block.dtype, out.dtype, home_of(out))(block, out, check)
 
     def screen(self, map: Map, block: Array) -> Flags:
-        """What stands against mapping the block in place: BAD_INPUT or OVERFLOW. Writes nothing."""
-        return self.apply(map, block, block.copy()) & ~Flags.NO_PREIMAGE
+        result = FLOAT64 if block.dtype.kind in "iub" else block.dtype
+        return self.prepare(map, block.dtype, result, home_of(block)).screen(block)
 
     def check(self, map: Map, block: Array) -> None:
         """Raise for the first column that the map does not take."""

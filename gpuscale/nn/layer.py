@@ -78,8 +78,8 @@ class ScalerLayer(torch.nn.Module):
                 if plan is not None:
                     return plan(x)
         map, axis, result = self._read(statistics, x)
-        table = getattr(statistics, statistics.table_names[x.dtype])
-        return mapping.apply(map, table, x, axis).to(result)
+        table = {row: getattr(statistics, name) for row, name in statistics.table_names.items()}
+        return mapping.apply(map, table, x, axis, statistics.precisions[x.dtype]).to(result)
 
     def _plan(self, statistics: Statistics, x: Tensor, key: Any) -> Plan | None:
         map, axis, result = self._read(statistics, x)

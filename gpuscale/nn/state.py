@@ -26,7 +26,8 @@ _CODECS: dict[str, _Codec] = {
 
 
 def _field_names(kind: type[Map]) -> list[str]:
-    return [field.name for field in fields(kind) if field.init and field.name != "inverse"]
+    skipped = {"inverse", "soft_clip", "limits", "rounded_zero", "" if kind is Affine else "clip"}
+    return [field.name for field in fields(kind) if field.init and field.name not in skipped]
 
 
 def stored_names(kind: type[Map] | None) -> list[str]:

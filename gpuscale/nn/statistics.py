@@ -1,6 +1,5 @@
 """The part of a layer that holds its numbers: through casts, moves, checkpoints and broadcasts."""
 
-import sys
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Self
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES
-from gpuscale.backends.torch.mapping import make_table, table_dtype
+from gpuscale.backends.torch.mapping import precision_of
 from gpuscale.maps import Map
 from gpuscale.nn import state
 
@@ -31,7 +30,7 @@ class Statistics(torch.nn.Module):
         self.map: Map | None = None
         self.width = 0
         """The feature count, or 0 where any will do."""
-        self.table_names: dict[torch.dtype, str] = {}
+        self.table_names: dict[str, str] = {}
         self.plans: dict[Any, Any] = {}
         """What eager calls reuse until the buffers change."""
         self._values: dict[str, Tensor] = {}
@@ -79,24 +78,23 @@ class Statistics(torch.nn.Module):
         }
         if state.same(values, self._values):
             return False
-        earlier, self.map = self.map, state.decode(values, self.invert)
+        self.map = state.decode(values, self.invert)
         self._values, self.width, self.plans = values, round(values["n_features"].item()), {}
-        if earlier is not None and (cuda := sys.modules.get("gpuscale.backends.cuda.tables")):
-            cuda.hand_over(earlier, self.map)
         return True
 
     def _fill_buffers(self) -> None:
         assert self.map is not None
         device = self.n_features.device
-        roundings = {source: table_dtype(self.map, source) for source in NUMPY_DTYPES}
-        names = {dtype: f"table_{NUMPY_DTYPES[dtype]}" for dtype in roundings.values()}
+        table = self.map.table()
+        names = {name: f"table_{name}" for name in table}
         for name in set(self._buffers) - {*self._values, *names.values()}:
             delattr(self, name)
         for name, tensor in self._values.items():
             self._store(name, tensor.to(device))
-        for dtype, name in names.items():
-            self._store(name, make_table(self.map, dtype, device), persistent=False)
-        self.table_names = {source: names[dtype] for source, dtype in roundings.items()}
+        for row, name in names.items():
+            self._store(name, torch.tensor(table[row], device=device), persistent=False)
+        self.table_names = names
+        self.precisions = {source: precision_of(self.map, source) for source in NUMPY_DTYPES}
         self._watch(True)
 
     @torch.inference_mode(False)  # Inference tensors do not count their versions.

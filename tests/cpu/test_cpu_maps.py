@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn.preprocessing import normalize
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.cpu import mapping, norms, ranking
+from gpuscale.backends.cpu import lookup, norms, ranking
 from gpuscale.backends.cpu.ops import FEW_VALUES
 from gpuscale.maps import NORMAL_LIMIT, Affine, Log, Power, Quantile, UnitNorm
 from tests.cpu.blocks import (
@@ -166,8 +166,8 @@ class TestAffine:
         assert_close(mapped(map, block)[0], [0, 0.5, 1], 1e-15)
         assert_close(mapped(inverse(map), column([0, 0.5, 1]))[0], block, 1e-15)
 
-    def test_overflow_is_infinity_and_no_fault(self):
-        assert mapped(Affine(ONE, ONE * 1e-9), column([3e38], "f4")) == (np.inf, Flags.NONE)
+    def test_overflow_is_infinity_and_flagged(self):
+        assert mapped(Affine(ONE, ONE * 1e-9), column([3e38], "f4")) == (np.inf, Flags.OVERFLOW)
 
 
 def magnitudes(dtype, count=300):
@@ -216,7 +216,7 @@ class TestPower:
         found, flags = mapped(box_cox(rate, anchor, 0.7, -0.2), block)
         with np.errstate(over="ignore"):
             want = np.array(exactly(formula, block)).astype(dtype)
-        assert flags == Flags.NONE
+        assert flags == (Flags.OVERFLOW if np.isinf(want).any() else Flags.NONE)
         assert_close(found, want, CURVE_TOLERANCE[dtype])
 
     @both_floats
@@ -297,8 +297,8 @@ class TestQuantile:
     @pytest.mark.parametrize(
         ("rows", "features", "kept"),
         [
-            (ranking.BUCKETS, mapping.RANKER_FEATURES, True),
-            (ranking.BUCKETS, mapping.RANKER_FEATURES + 1, False),
+            (ranking.BUCKETS, lookup.RANKER_FEATURES, True),
+            (ranking.BUCKETS, lookup.RANKER_FEATURES + 1, False),
             (25, 700, False),
             (24, 700, True),
         ],
@@ -307,7 +307,7 @@ class TestQuantile:
         X = sample((100 + rows, features))
         map = Quantile(np.sort(X[:100], axis=0).astype(float))
         assert_close(mapped(map, X[100:, :, None])[0], ranks(map.quantiles, X[100:]), 2e-6)
-        assert bool(map.cache) == kept
+        assert bool(CPU.prepare(map, X.dtype, X.dtype, None).rankers) == kept
 
     @pytest.mark.parametrize("extra", [0, 1])
     def test_few_values_are_compared_with_every_knot(self, extra):

@@ -1,16 +1,19 @@
 """The backend for NumPy arrays."""
 
+from types import MappingProxyType
+
 import numpy as np
 
-from gpuscale.backends.base import Backend, Flags
+from gpuscale.backends.base import Backend
 from gpuscale.backends.cpu.extrema import extrema
-from gpuscale.backends.cpu.mapping import apply
+from gpuscale.backends.cpu.lookup import LookupMapper
 from gpuscale.backends.cpu.moments import moments
+from gpuscale.backends.cpu.norms import RowMapper
+from gpuscale.backends.cpu.pointwise import PointwiseMapper
 from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.backends.cpu.selection import quantiles
 from gpuscale.backends.cpu.tally import tally
 from gpuscale.backends.cpu.tiles import take_rows
-from gpuscale.maps import Map
 from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Counts, Floats
@@ -18,6 +21,9 @@ from gpuscale.typing import Counts, Floats
 
 class CpuBackend(Backend):
     name = "cpu"
+    mappers = MappingProxyType(
+        {"pointwise": PointwiseMapper, "lookup": LookupMapper, "row": RowMapper}
+    )
 
     def extrema(self, block: np.ndarray) -> Extrema:
         return extrema(block)
@@ -36,6 +42,3 @@ class CpuBackend(Backend):
 
     def take_rows(self, block: np.ndarray, rows: Counts) -> np.ndarray:
         return take_rows(block, rows)
-
-    def apply(self, map: Map, block: np.ndarray, out: np.ndarray, check: bool = True) -> Flags:
-        return apply(map, block, out, check)

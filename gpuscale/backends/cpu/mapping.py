@@ -1,160 +1,85 @@
-"""Applies a map tile by tile, and notes what it met on the way."""
+"""What the CPU's mappers share: the walk over tiles, and noticing a result that overflows."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from operator import or_
+from typing import TypeAlias
 
 import numpy as np
+from ml_dtypes import finfo
 
-from gpuscale import formulas
-from gpuscale.backends.base import Flags
-from gpuscale.backends.cpu import ranking
-from gpuscale.backends.cpu.norms import apply_unit_norm
-from gpuscale.backends.cpu.ops import NumpyOps, TrialOps
-from gpuscale.backends.cpu.tiles import (
-    HUGE,
-    LARGE,
-    MEDIUM,
-    SMALL,
-    Cut,
-    Strip,
-    arrange,
-    packed,
-    run_strips,
-)
-from gpuscale.floats import FLOAT32, FLOAT64
-from gpuscale.maps import NORMAL_LIMIT, Affine, Log, Map, Power, Quantile, UnitNorm, edge_bits
+from gpuscale.backends.base import Flags, Mapper
+from gpuscale.backends.cpu.scratch import scratch
+from gpuscale.backends.cpu.tiles import Cut, Strip, arrange, packed, run_strips
 
-Kernel: TypeAlias = Callable[[NumpyOps, np.ndarray, Any], np.ndarray]
-"""Maps one tile of a strip. It may put the result in its third argument, unless that is None."""
-
-RANKER_FEATURES = 128
-"""Features that one strip searches, at 1,000 quantiles each: their tables stay in cache."""
+TileMap: TypeAlias = Callable[[np.ndarray, np.ndarray | None, np.ndarray | None], Flags]
+"""Maps a tile, in the working precision, into its second argument, which may be the tile itself.
+None there asks only for the flags. The third argument is each row's group, if there are groups."""
 
 
-def _cached(map: Map, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
-    key = ("cpu", *key)
-    if key not in map.cache:
-        map.cache[key] = make()
-    return map.cache[key]
+class TiledMapper(Mapper):
+    precision: np.dtype
 
+    @abstractmethod
+    def _cut(self, block: np.ndarray) -> Cut: ...
 
-def _affine_kernel(map: Affine, precision: np.dtype, strip: Strip) -> Kernel:
-    def prepare() -> tuple[list[np.ndarray | None], dict[str, Any]]:
-        shrink, center, low, scale = map.table(precision)
-        span, bias, *clip = map.output_range(precision).tolist()
-        # Each step is a sweep of the tile: skip those that move no result by a rounding of 1.
-        if np.count_nonzero(low != 0):
-            low[abs(low) * abs(span) <= abs(scale) * np.finfo(precision).eps] = 0
-        steps = zip((shrink, center, low), (1, 0, 0), strict=True)
-        rows = [row if np.count_nonzero(row != idle) else None for row, idle in steps]
-        clipping = {"clip": clip} if map.clip and not map.inverse else {}
-        return [*rows, scale], {"span": span, "bias": bias, **clipping}
+    @abstractmethod
+    def _tile_map(self, block: np.ndarray, strip: Strip, check: bool, grouped: bool) -> TileMap: ...
 
-    rows, options = _cached(map, (precision,), prepare)
-    table = [None if row is None else strip.spread(row) for row in rows]
-    formula: Any = formulas.affine_inverse if map.inverse else formulas.affine
-    return lambda ops, x, out: formula(ops, x, table, out=out, **options)
+    def __call__(
+        self,
+        block: np.ndarray,
+        out: np.ndarray | None,
+        check: bool = True,
+        groups: np.ndarray | None = None,
+    ) -> Flags:
+        """Without `out`, nothing is written."""
+        blocks = [block, block if out is None else out]
+        if groups is not None:
+            blocks.append(np.broadcast_to(groups, block.shape))
+        blocks = arrange(*blocks)
+        work = partial(self._map_strip, blocks, out is not None, check)
+        flags = reduce(or_, set(run_strips(work, blocks[0], self._cut(blocks[0]))))
+        return flags if check else Flags.NONE
 
+    def screen(self, block: np.ndarray) -> Flags:
+        return self(block, None) & ~Flags.NO_PREIMAGE
 
-def _curve(map: Log | Power, source: np.dtype) -> Callable[..., np.ndarray]:
-    if isinstance(map, Log):
-        return formulas.log_inverse if map.inverse else formulas.log
-    if map.inverse:
-        return partial(formulas.power_inverse, edge_bits=edge_bits(source))
-    return formulas.power
+    def _map_strip(
+        self, blocks: list[np.ndarray], writes: bool, check: bool, strip: Strip
+    ) -> Flags:
+        tile_map = self._tile_map(blocks[0], strip, check, len(blocks) > 2)
+        found = {
+            self._map_tile(tile_map, packed(tile, self.precision), place if writes else None, *rest)
+            for tile, place, *rest in zip(*map(strip.tiles, blocks), strict=True)
+        }
+        return reduce(or_, found)
 
-
-def _curve_kernel(map: Log | Power, precision: np.dtype, source: np.dtype, strip: Strip) -> Kernel:
-    def table_in(dtype: np.dtype) -> Any:
-        return _cached(map, (dtype,), lambda: map.table(dtype))
-
-    formula, table = _curve(map, source), list(strip.spread(table_in(precision)))
-    if precision == FLOAT64:
-        return lambda ops, x, out: formula(ops, x, table)
-
-    def kernel(ops: NumpyOps, x: np.ndarray, out: Any) -> np.ndarray:
-        trial = TrialOps()
-        z = formula(trial, x, table)
-        if trial.doubts:
-            again = np.flatnonzero(reduce(np.logical_or, trial.doubts))
-            features = strip.features.start + again // x.shape[3] % x.shape[2]
-            exact = table_in(FLOAT64).take(features, axis=1)
-            z.put(again, formula(ops, x.take(again).astype(FLOAT64), exact))
-        return z
-
-    return kernel
-
-
-def _ranker_width(map: Quantile) -> int:
-    return max(1, RANKER_FEATURES * 1000 // max(len(map.quantiles), 1000))
-
-
-def _quantile_kernel(map: Quantile, precision: np.dtype, block: np.ndarray, strip: Strip) -> Kernel:
-    def prepare() -> ranking.Ranker:
-        some = Quantile(map.quantiles[:, strip.features], map.normal)
-        return ranking.Ranker(some.table(precision, block.dtype), map.normal)
-
-    # Large tables are kept only for calls with so few rows that building them would be the work.
-    rows = block.size // block.shape[1]
-    keep = block.shape[1] <= _ranker_width(map) or 4 * rows < len(map.quantiles)
-    key = (precision, block.dtype, strip.features.start, strip.features.stop)
-    ranker = _cached(map, key, prepare) if keep else prepare()
-    return partial(ranker.score, strip, ranking.guide_pays(block))
-
-
-def _inverse_quantile_kernel(map: Quantile, source: np.dtype, strip: Strip) -> Kernel:
-    table = _cached(map, (), lambda: np.ascontiguousarray(map.quantiles))
-    limit = NORMAL_LIMIT if source.kind in "iub" else float(source.type(NORMAL_LIMIT))
-    return lambda ops, z, out: ranking.values_at(ops, table, z, strip, map.normal, limit)
-
-
-def _kernel(map: Map, precision: np.dtype, block: np.ndarray, strip: Strip) -> Kernel:
-    if isinstance(map, Affine):
-        return _affine_kernel(map, precision, strip)
-    if isinstance(map, Log | Power):
-        return _curve_kernel(map, precision, block.dtype, strip)
-    assert isinstance(map, Quantile)
-    if map.inverse:
-        return _inverse_quantile_kernel(map, block.dtype, strip)
-    return _quantile_kernel(map, precision, block, strip)
-
-
-def _map_strip(
-    map: Map, precision: np.dtype, block: np.ndarray, out: np.ndarray, check: bool, strip: Strip
-) -> tuple[bool, bool]:
-    """Returns whether there was infinity, and whether there was a value outside the domain."""
-    kernel, ops, infinite = _kernel(map, precision, block, strip), NumpyOps(), False
-    for tile, place in zip(strip.tiles(block), strip.tiles(out), strict=True):
-        x = packed(tile, precision)
-        if check and np.count_nonzero(np.isinf(x)):
-            infinite = True
-        z = kernel(ops, x, place if place.dtype == precision else None)
-        if z is not place:
+    def _map_tile(
+        self,
+        tile_map: TileMap,
+        x: np.ndarray,
+        place: np.ndarray | None,
+        groups: np.ndarray | None = None,
+    ) -> Flags:
+        if self.result == self.precision:
+            return tile_map(x, place, groups)
+        z = scratch("wide result", x.shape, self.precision)
+        flags = tile_map(x, z, groups)
+        if place is not None:
             place[...] = z
-    return infinite, ops.refused
+        fits = flags is Flags.BAD_INPUT or not overflows(z, self.result)
+        return flags if fits else flags | Flags.OVERFLOW
 
 
-def _cut(map: Map, precision: np.dtype, block: np.ndarray, out: np.ndarray) -> Cut:
-    if isinstance(map, Quantile) and not map.inverse:
-        # A guide makes each feature's tables about four times the size.
-        return Cut(features=max(1, _ranker_width(map) // (4 if ranking.guide_pays(block) else 1)))
-    if isinstance(map, Affine):
-        return HUGE if out.dtype == precision else LARGE
-    return MEDIUM if precision == FLOAT32 and not map.inverse else SMALL
+def extremes(x: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value, NaN aside."""
+    return float(np.fmin.reduce(x, None)), float(np.fmax.reduce(x, None))
 
 
-def apply(map: Map, block: np.ndarray, out: np.ndarray, check: bool) -> Flags:
-    block, out = arrange(block, out)
-    if isinstance(map, UnitNorm):
-        return Flags.NONE if apply_unit_norm(map, block, out) or not check else Flags.BAD_INPUT
-    inverts_ranks = isinstance(map, Quantile) and map.inverse
-    precision = FLOAT64 if inverts_ranks else map.precision(block.dtype, out.dtype)
-    work = partial(_map_strip, map, precision, block, out, check)
-    flags = Flags.NONE
-    for infinite, refused in set(run_strips(work, block, _cut(map, precision, block, out))):
-        if infinite:
-            flags |= Flags.BAD_INPUT
-        if refused and check:
-            flags |= Flags.NO_PREIMAGE if map.inverse else Flags.BAD_INPUT
-    return flags
+def overflows(z: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether some value is infinite once rounded to the dtype."""
+    least, most = extremes(z)
+    size = max(-least, most)
+    return size > float(finfo(dtype).max) and bool(np.isinf(np.array(size).astype(dtype)))

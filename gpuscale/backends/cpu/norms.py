@@ -1,20 +1,23 @@
-"""`maps.UnitNorm`: each task sums some whole rows, tile by tile, and then divides them."""
+"""Row maps: each task sums some whole rows, tile by tile, and then divides them."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuscale import formulas
+from gpuscale.backends.base import Flags, Mapper
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.cpu.tiles import (
     HUGE_TILE,
     LANES,
+    LARGE,
     LARGE_TILE,
     LONG_RUN,
     TILE,
+    arrange,
     row_spans,
+    run_strips,
     spans,
     strip_length,
 )
@@ -57,7 +60,7 @@ def _totals(tile: np.ndarray, norm: str, order: Any) -> np.ndarray:
 
 
 def _normalise(
-    norm: str,
+    map: UnitNorm,
     precision: np.dtype,
     block: np.ndarray,
     out: np.ndarray,
@@ -65,6 +68,7 @@ def _normalise(
     rows: tuple[slice, slice],
 ) -> bool:
     """Returns whether the rows are finite."""
+    norm = map.norm
     x, z = (each[rows[0], :, rows[1]].swapaxes(0, 1) for each in (block, out))
     order: Any = "C" if len(x) <= NARROW_ROW and x.shape[2] == 1 else "K"
     parts = [
@@ -88,12 +92,12 @@ def _normalise(
         hard = x[:, outer[some], inner[some]]
         if hard.any():
             finite &= bool(np.isfinite(hard).all())
-            hard = formulas.unit_norm(NumpyOps(), hard.astype(FLOAT64), norm, axis=0)
+            hard = map.evaluate(NumpyOps(), hard.astype(FLOAT64), axis=0)
             z[:, outer[some], inner[some]] = hard
     return finite
 
 
-def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
+def _normalise_block(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
     """Returns whether the block, which must be arranged, is finite."""
     outer, features, inner = block.shape
     precision = map.precision(block.dtype, out.dtype)
@@ -101,7 +105,7 @@ def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
     length = min(inner, max(LANES // 4, values // features))
     width = min(features, values // length)
     rows = row_spans(outer, inner, max(length, values // features))
-    work = partial(_normalise, map.norm, precision, block, out, width)
+    work = partial(_normalise, map, precision, block, out, width)
 
     def task(tiles: list[tuple[slice, slice]]) -> list[bool]:
         if inner == 1 and features < LONG_RUN:
@@ -113,3 +117,18 @@ def apply_unit_norm(map: UnitNorm, block: np.ndarray, out: np.ndarray) -> bool:
     per_task = min(strip_length(len(rows)), len(rows) // 2)
     tasks = [rows[some] for some in spans(len(rows), per_task)]
     return all(all(finite) for finite in run(task, tasks))
+
+
+class RowMapper(Mapper):
+    map: UnitNorm
+
+    def __call__(self, block: Any, out: Any, check: bool = True, groups: Any = None) -> Flags:
+        finite = _normalise_block(self.map, *arrange(block, out))
+        return Flags.NONE if finite or not check else Flags.BAD_INPUT
+
+    def screen(self, block: np.ndarray) -> Flags:
+        (block,) = arrange(block)
+        finite = run_strips(
+            lambda strip: all(np.isfinite(tile).all() for tile in strip.tiles(block)), block, LARGE
+        )
+        return Flags.NONE if all(finite) else Flags.BAD_INPUT

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.formulas import Ops, Picker
 from gpuscale.typing import Array
 
@@ -34,16 +36,7 @@ class NumpyOps(Ops):
         super().__init__(np)
         self.refused = False
 
-    def expm1(self, t: Array) -> Array:
-        if t.dtype != np.float32:
-            return np.expm1(t)
-        # Without AVX-512, float32 exp and tanh are vectorised but expm1 is not.
-        result, half = np.exp(t), t * 0.5
-        result += 1
-        result *= np.tanh(half, out=half)
-        return result
-
-    def clip(self, x: Array, lowest: float, highest: float, out: Array = None) -> Array:
+    def clip(self, x: Array, lowest: Any, highest: Any, out: Array = None) -> Array:
         return x.clip(lowest, highest, out=out)
 
     def may_hold(self, condition: Array) -> bool:
@@ -80,17 +73,33 @@ class NumpyOps(Ops):
         return super().refuse(outside, x)
 
 
-class TrialOps(NumpyOps):
-    """For a first try in float32: notes the values to work out again in float64."""
+@cache
+def _is_vectorised(function: str) -> bool:
+    """Whether NumPy has a vector loop for float32 here. For log1p and expm1 it takes AVX-512."""
+    loops = np.lib.introspect.opt_func_info(f"^{function}$", "float32").get(function, {})
+    return any(not loop["current"].startswith("baseline") for loop in loops.values())
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.doubts: list[np.ndarray] = []
 
-    def doubt(self, condition: Callable[[], Array]) -> None:
-        if np.count_nonzero(doubted := condition()):
-            self.doubts.append(doubted)
+class SweepOps(NumpyOps):
+    """For quick forms, whose every step has an `out`, and whose values are ordinary."""
 
-    def refuse(self, outside: Array, x: Array) -> Array:
-        self.doubt(lambda: outside)
-        return x
+    def scratch(self, slot: str, like: Array) -> Array:
+        return scratch(slot, like.shape, like.dtype)
+
+    def log1p(self, t: Array, out: Array = None) -> Array:
+        if t.dtype != np.float32 or _is_vectorised("log1p"):
+            return np.log1p(t, out=out)
+        # log(1 + t), plus what the sum's rounding lost times the logarithm's slope.
+        value = np.add(t, 1, out=self.scratch("sum", t))
+        lost = np.subtract(value, 1, out=self.scratch("lost", t))
+        np.subtract(t, lost, out=lost)
+        lost /= value
+        return np.add(np.log(value, out=value), lost, out=out)
+
+    def expm1(self, t: Array, out: Array = None) -> Array:
+        if t.dtype != np.float32 or _is_vectorised("expm1"):
+            return np.expm1(t, out=out)
+        factor = np.exp(t, out=self.scratch("sum", t))
+        factor += 1
+        half = np.multiply(t, 0.5, out=out)
+        return np.multiply(np.tanh(half, out=out), factor, out=out)

@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from gpuscale import formulas
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.tiles import Strip
 from gpuscale.maps import NORMAL_LIMIT
+from gpuscale.maps.quantile import blend, normal_score, rank_between
 
 BUCKETS = 4096
 """Entries for each feature in the guide that shortens the search."""
@@ -48,7 +48,7 @@ class Ranker:
             ends_run
         ]
         on[:, 1:] = (after[:, :-1] + after[:, 1:] + 1) / 2
-        on[each, top] = after[each, top] = self.last
+        on[each, top] = after[each, top] = self.last if normal else levels - 1
         on[:, 0] = 0
         self.ends = np.array([columns[:, 0], columns[:, -1]])
         self.starts = each * self.width
@@ -104,10 +104,9 @@ class Ranker:
             window -= half
         return index
 
-    def score(
-        self, strip: Strip, guided: bool, ops: NumpyOps, x: np.ndarray, out: np.ndarray
-    ) -> np.ndarray:
+    def score(self, strip: Strip, guided: bool, x: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Each value's rank as a share of all ranks, or as a normal score."""
+        ops = NumpyOps()
         ends = strip.lay_out(self.ends)
         inside = np.minimum(np.maximum(x, ends[0]), ends[1])
         index = self._search(inside, strip, guided)
@@ -117,7 +116,7 @@ class Ranker:
         index += x > lower
         rank = self.ranks.take(index, mode="clip")
         last = self.last if self.normal else None
-        below, above = formulas.rank_between(ops, inside, lower, upper, rank, last)
+        below, above = rank_between(ops, inside, lower, upper, rank, last)
         if self.normal:
             return _normal_score(ops, below, above, self.last, out)
         return np.divide(below, self.last, out=out)
@@ -127,14 +126,14 @@ def _normal_score(
     ops: NumpyOps, below: np.ndarray, above: np.ndarray, last: int, out: np.ndarray
 ) -> np.ndarray:
     if below.dtype == np.float32:
-        return formulas.normal_score(ops, below, above, last, out)
+        return normal_score(ops, below, above, last, out)
     z = np.copysign(ndtri(np.minimum(below, above) / last), below - above)
     return ops.clip(z, -NORMAL_LIMIT, NORMAL_LIMIT, out)
 
 
 def values_at(
-    ops: NumpyOps, quantiles: np.ndarray, z: np.ndarray, strip: Strip, normal: bool, limit: float
-) -> np.ndarray:
+    quantiles: np.ndarray, strip: Strip, normal: bool, limit: float, z: np.ndarray, out: np.ndarray
+) -> None:
     """The inverse, in float64: a float32 rank is too coarse beside a wide gap between quantiles."""
     levels, features = quantiles.shape
     last = levels - 1
@@ -155,4 +154,4 @@ def values_at(
         near, far = np.abs(near - from_top), np.abs(far - from_top)
     column = strip.spread(np.arange(features))
     lower, upper = (quantiles.take(level * features + column, mode="clip") for level in (near, far))
-    return formulas.blend(ops, lower, upper, position)
+    out[...] = blend(NumpyOps(), lower, upper, position)

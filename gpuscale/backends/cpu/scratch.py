@@ -10,9 +10,10 @@ import threading
 import numpy as np
 from numpy.typing import DTypeLike
 
-LARGEST_KEPT = 4 << 20
+LARGEST_KEPT = 8 << 20
 """Bytes. A larger array is not a tile, and is freed as usual."""
 
+_CACHE_LINE = 64
 _kept = threading.local()
 
 
@@ -26,6 +27,8 @@ def scratch(slot: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.empty(shape, dtype)
     memory = getattr(_kept, slot, None)
     if memory is None or len(memory) < size:
-        memory = np.empty(size, np.uint8)
+        # From the start of a cache line, or every AVX-512 load would straddle two.
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        memory = memory[-memory.ctypes.data % _CACHE_LINE :]
         setattr(_kept, slot, memory)
     return np.ndarray(shape, dtype, memory)

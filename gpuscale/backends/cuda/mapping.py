@@ -1,130 +1,78 @@
-"""Applies a map in one launch: a raw kernel on contiguous blocks, an elementwise one on others."""
+"""Applies a map to CuPy arrays in one launch, and reads back what the kernel met."""
 
+import threading
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 
-from gpuscale.backends.cuda import tables, tuning
-from gpuscale.backends.cuda.elementwise import apply_elementwise
-from gpuscale.backends.cuda.kernels import Launch, card, kernel
-from gpuscale.backends.cuda.layout import (
-    Geometry,
-    Triple,
-    ceil_div,
-    contiguous_strides,
-    element_strides,
-    grid_layout,
-    tiled_launch,
-    widest_tile,
-)
-from gpuscale.backends.cuda.norms import norm_launch
-from gpuscale.maps import Affine, Map, Quantile, UnitNorm
+from gpuscale.backends.base import Flags, Mapper
+from gpuscale.backends.cuda import tuning
+from gpuscale.backends.cuda.device_table import DeviceTable
+from gpuscale.backends.cuda.map_kernels import KERNELS
+from gpuscale.maps import Map
 from gpuscale.typing import Array
 
-DType: TypeAlias = np.dtype[Any]
 
-_REMEMBERED_LAUNCHES = 64
+class _Report(threading.local):
+    """Pinned host memory that kernels write their flags to, so reading them needs no copy."""
 
-
-def apply(map: Map, block: Array, out: Array, device: int, report: int) -> None:
-    """A contiguous block may be (rows, features), which spares a small batch two reshapes."""
-    shape: Any = block.shape if block.ndim == 3 else (*block.shape, 1)
-    if block.flags.c_contiguous and out.flags.c_contiguous:
-        x, z = block.data.ptr, out.data.ptr
-        aligned = not (x | z) % tuning.PACK_BYTES
-        prepare(map, shape, block.dtype, out.dtype, device, aligned)(x, z, None, report)
-    elif isinstance(map, UnitNorm):
-        strides = element_strides(block), element_strides(out)
-        launch = norm_launch(map, shape, *strides, block.dtype, out.dtype, device, 1)
-        launch(block.data.ptr, out.data.ptr, None, report)
-    else:
-        element_strides(block)  # refuses strides that split a value
-        apply_elementwise(map, block, out, device, report)
+    @cached_property
+    def memory(self) -> tuple[int, memoryview]:
+        """Its address and words. Made on first use, since pinning starts the current device."""
+        pinned = cupyx.zeros_pinned(len(Flags), np.int32)
+        return pinned.ctypes.data, memoryview(pinned)
 
 
-def prepare(
-    map: Map, shape: Triple, source: DType, result: DType, device: int, aligned: bool = True
-) -> Callable[..., None]:
-    """`launch(x, out, stream)` for the addresses of contiguous blocks on the current device."""
-    launches = map.cache.setdefault("cuda launches", {})
-    key = (shape, source, result, device, aligned)
-    launch: Callable[..., None] | None = launches.get(key)
-    if launch is None:
-        if len(launches) >= _REMEMBERED_LAUNCHES:
-            launches.clear()
-        launch = _contiguous_launch(map, shape, source, result, device, aligned)
-        if isinstance(launch, Launch):  # the other kind holds the map, and would make a cycle
-            launches[key] = launch
-    return launch
+_report = _Report()
 
 
-def _contiguous_launch(
-    map: Map, shape: Triple, source: DType, result: DType, device: int, aligned: bool
-) -> Callable[..., None]:
-    strides = contiguous_strides(shape)
-    geometry = Geometry.of(shape, strides)
-    itemsize = max(source.itemsize, result.itemsize)
-    pack = tuning.PACK_BYTES // itemsize if aligned else 1
-    if isinstance(map, UnitNorm):
-        return norm_launch(map, shape, strides, strides, source, result, device, pack)
+class CudaMapper(Mapper):
+    def __init__(self, map: Map, source: np.dtype, result: np.dtype, device: int) -> None:
+        super().__init__(map, source, result, device)
+        with cupy.cuda.Device(device):
+            self._table = DeviceTable(table) if (table := map.table()) else None
+        addresses = self._table.addresses if self._table else []
+        self._kernels = KERNELS[map.family](map, source, result, device, addresses)
 
-    formula = tables.formula(map, source, result)
-    table, wide_table = tables.on_device(map, source, result, device)
-    if isinstance(map, Quantile):
-        levels, limit = len(table), card(device).shared_bytes
-        column_bytes = levels * table.itemsize
-        if column_bytes > limit:
-            return partial(_apply_by_address, map, shape, source, result, device)
-        rank = kernel(
-            device,
-            "rank_map.cu",
-            "rank_columns",
-            formula,
-            source,
-            result,
-            tuning.RANK_BATCH[table.itemsize],
-        )
-        # A small batch is quickest in many blocks with little to load.
-        worthwhile = geometry.features * geometry.rows // (card(device).processors * levels)
-        tile = widest_tile(geometry, column_bytes, min(limit, worthwhile * column_bytes))
-        tiled = tiled_launch(geometry, rank, tile, levels, tile * column_bytes)
-        arguments = (tiled.layout, table, levels)
-        return Launch(rank, tiled.blocks, tiled.threads, arguments, tiled.shared)
+    def __call__(self, block: Array, out: Array, check: bool = True, groups: Array = None) -> Flags:
+        """A contiguous block may be (rows, features), which spares a small batch two reshapes."""
+        return self._run(self._launch, check, block, out, groups)
 
-    # Each lane holds its own parameters, and the other maps have too many for eight lanes.
-    pack = pack if isinstance(map, Affine) else min(pack, 4)
-    batch = min(tuning.MAP_BYTES // (pack * itemsize), 8)
-    columns = kernel(device, "map.cu", "map_columns", formula, source, result, pack, batch)
-    threads = max(
-        columns.resident_blocks(tuning.THREADS) * tuning.THREADS,
-        geometry.features * geometry.rows // (pack * batch * tuning.MAP_BATCHES),
-    )
-    layout = grid_layout(geometry, pack, batch, threads)
-    blocks = ceil_div(layout.threads, tuning.THREADS)
-    return Launch(columns, blocks, tuning.THREADS, (layout.packed(), table, wide_table))
+    def screen(self, block: Array) -> Flags:
+        flags = self._run(self._kernels.screen, True, block)
+        # Maps are monotonic, so the extremes tell all, unless they have no preimage to tell by.
+        unsure = Flags.NO_PREIMAGE in flags or self._kernels.screen_may_miss()
+        if unsure and Flags.BAD_INPUT not in flags:
+            with block.device:
+                flags = self(block, cupy.empty(block.shape, self.result))
+        return flags & ~Flags.NO_PREIMAGE
 
+    def _run(self, launch: Callable[..., None], check: bool, *arrays: Array) -> Flags:
+        if self.device != cupy.cuda.runtime.getDevice():
+            with cupy.cuda.Device(self.device):
+                return self._run(launch, check, *arrays)
+        stream = cupy.cuda.get_current_stream(self.device)
+        if self._table:
+            self._table.use_on(stream, may_be_captured=not check)
+        if not check:
+            launch(*arrays, 0)
+            return Flags.NONE
+        address, words = _report.memory
+        words[0] = words[1] = words[2] = 0
+        launch(*arrays, address)
+        stream.synchronize()
+        raised = words[0] | words[1] | words[2]
+        return Flags.BAD_INPUT if words[0] else Flags(raised) if raised else Flags.NONE
 
-def _apply_by_address(
-    map: Map,
-    shape: Triple,
-    source: DType,
-    result: DType,
-    device: int,
-    x: int,
-    out: int,
-    stream: Any = None,
-    report: int = 0,
-) -> None:
-    """For a quantile table too long for shared memory."""
-
-    def view(address: int, dtype: DType) -> Array:
-        memory = cupy.cuda.UnownedMemory(
-            address, int(np.prod(shape)) * dtype.itemsize, None, device
-        )
-        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
-
-    with stream or cupy.cuda.get_current_stream():
-        apply_elementwise(map, view(x, source), view(out, result), device, report)
+    def _launch(self, block: Array, out: Array, groups: Array, report: int) -> None:
+        shape: Any = block.shape if block.ndim == 3 else (*block.shape, 1)
+        if groups is None and block.flags.c_contiguous and out.flags.c_contiguous:
+            x, z = block.data.ptr, out.data.ptr
+            if launch := self._kernels.contiguous(shape, not (x | z) % tuning.PACK_BYTES):
+                return launch(x, z, None, report)
+            block, out = block.reshape(shape), out.reshape(shape)
+        return self._kernels.strided(block, out, report, groups)

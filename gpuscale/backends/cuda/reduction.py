@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpuscale.backends.cuda import tables, tuning
+from gpuscale.backends.cuda import tuning
 from gpuscale.backends.cuda.kernels import Kernel, kernel
 from gpuscale.backends.cuda.layout import (
     WARP,
@@ -19,7 +19,6 @@ from gpuscale.backends.cuda.layout import (
     power_of_two,
 )
 from gpuscale.floats import FLOAT64
-from gpuscale.maps import Map, UnitNorm
 from gpuscale.typing import Array, Floats
 
 _FOLD_THREADS = 128
@@ -87,22 +86,6 @@ def _batch_shape(
     if not geometry.takes_packs or address % (pack * itemsize):
         pack = 1
     return pack, min(tuning.REDUCE_BYTES // itemsize, values) // pack
-
-
-def screen(map: Map, block: Array, report: int) -> None:
-    """One read that raises BAD_INPUT if the map would refuse any value."""
-    device = block.device.id
-    offsets = None
-    if map.needs_positive:
-        offsets, _ = tables.on_device(map, FLOAT64, FLOAT64, device)
-    pack, batch = batch_shape(block, lanes=4, values=16)
-    read = kernel(device, "screen.cu", "screen", block.dtype, pack, batch)
-    threads = read.resident_blocks(tuning.THREADS) * tuning.THREADS
-    layout = grid_layout(Geometry.of_block(block), pack, batch, threads)
-    refuses_nan = int(isinstance(map, UnitNorm))
-    read.spread(
-        layout.threads, tuning.THREADS, block, layout.packed(), offsets, refuses_nan, report
-    )
 
 
 def _plan_for(statistic: Statistic, accumulator: str | None, block: Array) -> ReductionPlan:

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NoReturn, TypeVar
+from functools import partial
+from typing import ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
-from gpuscale import formulas
-from gpuscale.backends.arrays import home_of, move
-from gpuscale.backends.base import Backend, Flags
+from gpuscale.backends.arrays import move
+from gpuscale.backends.base import Backend
 from gpuscale.backends.sorted_columns import sorted_quantiles
-from gpuscale.backends.sparse.block import Run, SparseBlock
+from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.backends.sparse.columns import padded_moments, summable_parts, with_zeros
 from gpuscale.backends.sparse.groups import Padding, similar_lines
+from gpuscale.backends.sparse.mapping import LookupMapper, PointwiseMapper, RowMapper
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
-from gpuscale.maps import Affine, Log, Map, Quantile, UnitNorm
+from gpuscale.maps import Map
 from gpuscale.selection.tally import Query
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe
 from gpuscale.typing import Array, Counts, Floats
@@ -32,26 +33,29 @@ class SparseBackend(Backend):
 
     entries: ClassVar[int] = 1 << 21
     """How many entries are worked on at a time, which bounds the temporaries."""
+    row_mapper: ClassVar[type[RowMapper]] = RowMapper
 
     def __init__(self, dense: Backend) -> None:
         self.dense, self.name = dense, dense.name
+        kinds = {"pointwise": PointwiseMapper, "lookup": LookupMapper, "row": self.row_mapper}
+        self.mappers = {family: partial(kind, self) for family, kind in kinds.items()}
 
-    def _each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         with np.errstate(all="ignore"):
             return [function(item) for item in items]
 
-    def _each_group(
+    def each_group(
         self, function: Callable[[Padding], R], block: SparseBlock, overhead: int = 0
     ) -> list[R]:
         groups = similar_lines(block.xp, block.indptr, self.entries, overhead)
-        return self._each(lambda lines: function(Padding(block.xp, block.indptr, lines)), groups)
+        return self.each(lambda lines: function(Padding(block.xp, block.indptr, lines)), groups)
 
     def with_own_structure(self, block: SparseBlock) -> SparseBlock:
         """The block with copies of its index arrays."""
         indices = block.xp.empty_like(block.indices)
         step = 4 * self.entries
         pieces = [slice(start, start + step) for start in range(0, len(indices), step)]
-        self._each(lambda piece: block.xp.copyto(indices[piece], block.indices[piece]), pieces)
+        self.each(lambda piece: block.xp.copyto(indices[piece], block.indices[piece]), pieces)
         return replace(block, indices=indices, indptr=block.indptr.copy())
 
     def extrema(self, block: SparseBlock) -> Extrema:
@@ -70,7 +74,7 @@ class SparseBackend(Backend):
             highest = move(block.xp.where(present, values, -np.inf).max(axis=1), None)
             minimum[columns], maximum[columns] = np.where(found, [lowest, highest], np.nan)
 
-        self._each_group(find, block)
+        self.each_group(find, block)
         zero = np.where(_zero_counts(block) > 0, 0.0, np.nan)
         extrema = Extrema(rows, has_nan, np.fmin(minimum, zero), np.fmax(maximum, zero))
         return extrema.require_finite()
@@ -104,7 +108,7 @@ class SparseBackend(Backend):
             count[columns], std[columns] = found.count, found.std
             mean[columns], low[columns] = found.mean, found.mean_low
 
-        self._each_group(find, block)
+        self.each_group(find, block)
         moments = with_zeros(Moments(count, mean, low, std), zeros)
         # Columns that miss nothing agree on their count to the last bit, as dense ones do.
         return replace(moments, count=np.where(has_nan, moments.count, total))
@@ -124,7 +128,7 @@ class SparseBackend(Backend):
             unstored = at_zero[columns], zeros[columns]
             quantiles[:, columns] = sorted_quantiles(xp.sort(values, axis=1), levels, unstored)
 
-        self._each_group(find, block, overhead=len(quantiles))
+        self.each_group(find, block, overhead=len(quantiles))
         return quantiles
 
     def tally(self, block: SparseBlock, query: Query) -> NoReturn:
@@ -141,90 +145,15 @@ class SparseBackend(Backend):
             return
         # What a map takes is an interval, so most data passes as a whole, without its columns.
         try:
-            _as_one_feature(map).check(self.dense.extrema(block.data.reshape(-1, 1, 1)))
+            map.take(slice(1)).check(self.dense.extrema(block.data.reshape(-1, 1, 1)))
         except BadColumnError:
             super().check(map, block)
 
     def _refuse_infinity(self, block: SparseBlock) -> None:
         self.check(Map(), block)
 
-    def apply(self, map: Map, block: SparseBlock, out: Array, check: bool = True) -> Flags:
-        """Maps the stored values. `UnitNorm` needs CSR, and `Quantile` CSC."""
-        if not len(block.data):
-            return Flags.NONE
-        if isinstance(map, Log):
-            values = block.data.reshape(-1, 1, 1)
-            return self.dense.apply(_as_one_feature(map), values, out.reshape(values.shape), check)
-        if isinstance(map, Affine):
-            found = self._scale(map, block, out, check)
-        elif isinstance(map, UnitNorm):
-            found = self._normalize(map, block, out, check)
-        else:
-            assert isinstance(map, Quantile)
-            found = self._rank(map, block, out, check)
-        return Flags(sum({flag for flags in set(found) for flag in flags}))
-
-    def _scale(self, map: Affine, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
-        xp, precision = block.xp, map.precision(out.dtype, out.dtype)
-        key = ("sparse", precision, home_of(out))
-        if key not in map.cache:
-            # Not `map.table`: with a million features, its rows for the centre cost too much.
-            shrink = None if np.all(map.shrink == 1) else xp.asarray(map.shrink, precision)
-            map.cache[key] = shrink, xp.asarray(map.scale, precision)
-        ops, (shrink, scale) = formulas.Ops(xp), map.cache[key]
-
-        def work(run: Run) -> Flags:
-            part, entries = block.cut(run)
-
-            def spread(row: Array) -> Array:
-                return row.take(part.indices) if part.by_rows else part.per_entry(row[slice(*run)])
-
-            table = (None if shrink is None else spread(shrink), None, None, spread(scale))
-            infinite = check and bool(xp.isinf(part.data).any())
-            x, place = part.data.astype(precision, copy=False), out[entries]
-            direct = place if precision == out.dtype else None
-            if map.inverse:
-                z = formulas.affine_inverse(ops, x, table, out=direct)
-            else:
-                z = formulas.affine(ops, x, table, clip=map.clip, out=direct)
-            if z is not place:
-                place[...] = z
-            return Flags.BAD_INPUT if infinite else Flags.NONE
-
-        return self._each(work, block.runs(self.entries))
-
-    def _normalize(self, map: UnitNorm, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
-        def work(padding: Padding) -> Flags:
-            values = padding.gather(block.data, 0.0)
-            padded = values[:, :, None]
-            flags = self.dense.apply(map, padded, padded, check)
-            padding.scatter(values, out)
-            return flags
-
-        return self._each_group(work, block)
-
-    def _rank(self, map: Quantile, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
-        def work(padding: Padding) -> Flags:
-            columns = move(padding.lines, None)
-            values = padding.gather(block.data, np.nan)
-            some, padded = replace(map, quantiles=map.quantiles[:, columns]), values[None]
-            flags = self.dense.apply(some, padded, padded, check)
-            padding.scatter(values, out)
-            return flags
-
-        return self._each_group(work, block, overhead=len(map.quantiles))
-
 
 def _zero_counts(block: SparseBlock) -> Counts:
     """How many zeros that are not stored count in each column of a CSC block."""
     lengths = np.diff(move(block.indptr, None)).astype(np.int64)
     return (block.shape[0] - lengths) * block.zeros_count
-
-
-def _as_one_feature(map: Any) -> Map:
-    """The map, for all stored values as one feature."""
-    if not isinstance(map, Log):
-        return map
-    if np.any(map.offset != 1) or np.any(map.offset_low):
-        raise ValueError("The logarithm keeps zeros, and so takes sparse input, only at offset 1.")
-    return replace(map, offset=np.ones(1), offset_low=0.0)

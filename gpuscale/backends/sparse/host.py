@@ -14,9 +14,9 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import threads
 from gpuscale.backends.sparse.backend import R, SparseBackend, T
 from gpuscale.backends.sparse.block import Run, SparseBlock
+from gpuscale.backends.sparse.mapping import RowMapper
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
-from gpuscale.maps import UnitNorm
 from gpuscale.private_apis import csr_matmat_maxnnz
 from gpuscale.summaries import Extrema, Moments
 from gpuscale.typing import Array, Floats
@@ -33,10 +33,26 @@ MARKED_WIDTH = 1 << 17
 """Up to this length, a mark for each position in a line stays in the cache."""
 
 
+class HostRowMapper(RowMapper):
+    def _map_parts(self, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
+        general = super()._map_parts
+
+        def work(run: Run) -> list[Flags]:
+            part, entries = block.cut(run)
+            norms = _plain_norms(part, self.map.norm)
+            if norms is None:
+                return general(part, out[entries], check)
+            np.divide(part.data, part.per_entry(norms), out=out[entries])
+            return []
+
+        return [flags for found in threads.run(work, block.runs(ENTRIES)) for flags in found]
+
+
 class HostSparseBackend(SparseBackend):
     entries = ENTRIES
+    row_mapper = HostRowMapper
 
-    def _each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return threads.run(function, items)
 
     def extrema(self, block: SparseBlock) -> Extrema:
@@ -112,19 +128,6 @@ class HostSparseBackend(SparseBackend):
             count[~trusted], std[~trusted] = rest.count, rest.std
             mean[~trusted], low[~trusted] = rest.mean, rest.mean_low
         return Moments(count, mean, low, std)
-
-    def _normalize(self, map: UnitNorm, block: SparseBlock, out: Array, check: bool) -> list[Flags]:
-        general = super()._normalize
-
-        def work(run: Run) -> list[Flags]:
-            part, entries = block.cut(run)
-            norms = _plain_norms(part, map.norm)
-            if norms is None:
-                return general(map, part, out[entries], check)
-            np.divide(part.data, part.per_entry(norms), out=out[entries])
-            return []
-
-        return [flags for found in threads.run(work, block.runs(ENTRIES)) for flags in found]
 
 
 def has_duplicates(block: SparseBlock) -> bool:

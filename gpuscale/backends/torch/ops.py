@@ -29,6 +29,10 @@ def _fit_tail() -> tuple[float, ...]:
 _TAIL = _fit_tail()
 
 
+# torch 2.6 lacks the first, and exports under the second.
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
+
 def is_traced() -> bool:
     """Whether operators are being recorded for a compiler or an exporter."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -36,7 +40,7 @@ def is_traced() -> bool:
 
 def exactly(numbers: Sequence[float], like: Tensor) -> Sequence[Any]:
     """Constants that survive ONNX export, which rounds scalars to float32 and drops tiny ones."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         return like.new_tensor([[number] for number in numbers]).unbind()
     return numbers
 
@@ -45,14 +49,22 @@ class TorchOps(formulas.Ops):
     def __init__(self) -> None:
         super().__init__(torch)
 
-    def expm1(self, t: Tensor) -> Tensor:
+    def cast(self, values: Tensor, dtype: torch.dtype | str) -> Tensor:
+        return values.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+    def with_slope_of(self, values: Tensor, replacement: Tensor) -> Tensor:
+        finite = torch.where(values.isfinite(), values, 0.0)
+        return replacement + (finite - finite.detach())
+
+    def expm1(self, t: Tensor, out: None = None) -> Tensor:
         if not is_traced():
             return torch.expm1(t)
         # ONNX and inductor's CPU code rewrite expm1 as exp - 1, which cancels near zero.
         return torch.tanh(t * 0.5) * (torch.exp(t) + 1)
 
-    def clip(self, x: Tensor, lowest: float, highest: float, out: Tensor | None = None) -> Tensor:
-        return torch.clip(x, *exactly((lowest, highest), x), out=out)
+    def clip(self, x: Tensor, lowest: Any, highest: Any, out: Tensor | None = None) -> Tensor:
+        bounds = (lowest, highest)
+        return torch.clip(x, *(bounds if torch.is_tensor(lowest) else exactly(bounds, x)), out=out)
 
     def normal_tail(self, a: Tensor) -> Tensor:
         """P(Z > a) for float64 a from 0 to NORMAL_LIMIT, accurate relative to itself."""

@@ -1,29 +1,34 @@
-"""`maps.Quantile` in torch. Features are on the last axis, and there are two levels or more."""
+"""`maps.Quantile` in torch. Features are on the last axis."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from gpuscale import formulas
-from gpuscale.backends.torch.bridge import FLOATS, NUMPY_DTYPES
 from gpuscale.backends.torch.ops import OPS, exactly
-from gpuscale.maps import NORMAL_LIMIT, NORMAL_TAIL
+from gpuscale.maps.base import Table
+from gpuscale.maps.quantile import (
+    NORMAL_LIMIT,
+    NORMAL_TAIL,
+    blend,
+    knots_of,
+    normal_score,
+    rank_between,
+)
 
-_STORED_LIMITS = {dtype: float(NUMPY_DTYPES[dtype].type(NORMAL_LIMIT)) for dtype in FLOATS}
-"""The score of a column's maximum, as each dtype rounds it."""
 
-
-def rank(x: Tensor, quantiles: Tensor, normal: bool) -> Tensor:
-    x = x.to(quantiles.dtype)
-    last = int(quantiles.shape[0]) - 1
+def rank(x: Tensor, table: Table, normal: bool, source: str) -> Tensor:
+    """Rows of the table beyond its `levels` repeat the top quantile, and so change nothing."""
+    quantiles = knots_of(OPS, table["quantiles"], source, x.dtype)
+    top = (table["levels"].round() - 1).to(x.dtype)
+    last = top.clip(min=1)
     start = OPS.count_below(quantiles, x.detach(), or_equal=False)
     stop = OPS.count_below(quantiles, x.detach(), or_equal=True)
-    level = (stop - 1).clip(0, last - 1)
+    level = (stop - 1).clip(0, int(quantiles.shape[0]) - 2)
     at_bottom, at_top = x <= quantiles[0], x >= quantiles[-1]
     # Where the rank is flat, harmless values stand in, so that no slope divides by zero.
     sloped = (x > quantiles[0]) & (x < quantiles[-1]) & (stop - start < 2)
-    below, above = formulas.rank_between(
+    below, above = rank_between(
         OPS,
         torch.where(sloped, x, 0.0),
         torch.where(sloped, OPS.take(quantiles, level), 0.0),
@@ -32,14 +37,14 @@ def rank(x: Tensor, quantiles: Tensor, normal: bool) -> Tensor:
         last,
     )
     middle = (start + stop - 1).to(x.dtype) * 0.5
-    flat = torch.where(at_bottom, 0.0, torch.where(at_top, float(last), middle))
+    flat = torch.where(at_bottom, 0.0, torch.where(at_top, last if normal else top, middle))
     below, above = torch.where(sloped, below, flat), torch.where(sloped, above, last - flat)
     z = _normal_score(below, above, last) if normal else below / last
     return torch.where(x.isnan() | quantiles[0].isnan(), math.nan, z)
 
 
-def _normal_score(below: Tensor, above: Tensor, last: int) -> Tensor:
-    z = formulas.normal_score(OPS, below, above, last)
+def _normal_score(below: Tensor, above: Tensor, last: Tensor) -> Tensor:
+    z = normal_score(OPS, below, above, last)
     if z.dtype != torch.float64:
         return z
     # One step of Halley's method takes float32's accuracy to float64's.
@@ -51,22 +56,24 @@ def _normal_score(below: Tensor, above: Tensor, last: int) -> Tensor:
     return torch.where(low, -a, a)
 
 
-def value_at(z: Tensor, quantiles: Tensor, normal: bool) -> Tensor:
-    """The inverse, from z as it was given. A float32 rank would be too coarse beside a wide gap."""
-    last = int(quantiles.shape[0]) - 1
-    limit, z = _STORED_LIMITS.get(z.dtype, NORMAL_LIMIT), z.double()
+def value_at(z: Tensor, table: Table, normal: bool, source: str) -> Tensor:
+    """The inverse, in float64: a float32 rank would be too coarse beside a wide gap."""
+    quantiles, last = table["quantiles"], table["levels"].round() - 1
+    # The score of a column's maximum, as z was rounded.
+    limit = OPS.rounded(z.new_tensor([NORMAL_LIMIT]), source)
     missing = z.isnan()
     z = torch.where(missing, 0.0, z)
     position = (_normal_share(z, limit) if normal else z.clip(0, 1)) * last
     level = position.detach().to(torch.int64)
-    lower, upper = OPS.take(quantiles, level), OPS.take(quantiles, (level + 1).clip(max=last))
-    x = formulas.blend(OPS, lower.double(), upper.double(), position - level.double())
+    above = (level + 1).clip(max=int(quantiles.shape[0]) - 1)
+    lower, upper = OPS.take(quantiles, level), OPS.take(quantiles, above)
+    x = blend(OPS, lower, upper, position - level.double())
     return torch.where(missing, math.nan, x)
 
 
-def _normal_share(z: Tensor, limit: float) -> Tensor:
+def _normal_share(z: Tensor, limit: Tensor) -> Tensor:
     low = z < 0
     a = torch.where(low, -z, z)
-    inside = a < exactly([limit], a)[0]
+    inside = a < limit
     tail = torch.where(inside, OPS.normal_tail(torch.where(inside, a, 0.0)), 0.0)
     return torch.where(low, tail, 1 - tail)

@@ -1,0 +1,63 @@
+"""Lookup maps: each strip searches the quantiles of its own features."""
+
+from functools import partial
+
+import numpy as np
+
+from gpuscale.backends.base import Flags
+from gpuscale.backends.cpu import ranking
+from gpuscale.backends.cpu.mapping import TiledMapper, TileMap
+from gpuscale.backends.cpu.ops import NumpyOps
+from gpuscale.backends.cpu.tiles import SMALL, Cut, Strip
+from gpuscale.floats import FLOAT64
+from gpuscale.maps import NORMAL_LIMIT, Quantile
+from gpuscale.maps.quantile import knots_of
+
+RANKER_FEATURES = 128
+"""Features that one strip searches, at 1,000 quantiles each: their tables stay in cache."""
+
+
+class LookupMapper(TiledMapper):
+    map: Quantile
+
+    def __init__(self, map: Quantile, source: np.dtype, result: np.dtype, device: None) -> None:
+        super().__init__(map, source, result, device)
+        self.precision = FLOAT64 if map.inverse else map.precision(source, result)
+        self.rankers: dict[tuple[int, int], ranking.Ranker] = {}
+        self._quantiles = np.ascontiguousarray(map.quantiles) if map.inverse else map.quantiles
+        self._width = max(1, RANKER_FEATURES * 1000 // max(len(map.quantiles), 1000))
+
+    def _cut(self, block: np.ndarray) -> Cut:
+        if self.map.inverse:
+            return SMALL
+        # A guide makes each feature's tables about four times the size.
+        return Cut(features=max(1, self._width // (4 if ranking.guide_pays(block) else 1)))
+
+    def _tile_map(self, block: np.ndarray, strip: Strip, check: bool, grouped: bool) -> TileMap:
+        if grouped:
+            raise TypeError("Quantiles are looked up by feature, not by group.")
+        if self.map.inverse:
+            limit = float(NumpyOps().rounded(np.array(NORMAL_LIMIT), self.source.name))
+            look_up = partial(ranking.values_at, self._quantiles, strip, self.map.normal, limit)
+        else:
+            look_up = partial(self._ranker(block, strip).score, strip, ranking.guide_pays(block))
+
+        def tile_map(x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> Flags:
+            infinite = check and np.count_nonzero(np.isinf(x))
+            if z is not None:
+                look_up(x, z)
+            return Flags.BAD_INPUT if infinite else Flags.NONE
+
+        return tile_map
+
+    def _ranker(self, block: np.ndarray, strip: Strip) -> ranking.Ranker:
+        features = strip.features
+        ranker = self.rankers.get((features.start, features.stop))
+        if ranker is None:
+            quantiles = self._quantiles[:, features]
+            knots = knots_of(NumpyOps(), quantiles, self.source.name, self.precision)
+            ranker = ranking.Ranker(knots, self.map.normal)
+            # Large tables are kept only for calls with so few rows that building them is the work.
+            if block.shape[1] <= self._width or 4 * block.size < self._quantiles.size:
+                self.rankers[features.start, features.stop] = ranker
+        return ranker

@@ -1,0 +1,211 @@
+"""The kernels of each family of map, over a table that is already on the device.
+
+A contiguous block takes a raw kernel, and any other an `ElementwiseKernel` over the same formula.
+Both read the float64 table itself, so the table may be the buffers of a torch layer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpuscale.backends.cuda import tuning
+from gpuscale.backends.cuda.code import OPTIONS, source, template
+from gpuscale.backends.cuda.kernels import Launch, card, kernel, struct
+from gpuscale.backends.cuda.layout import (
+    Geometry,
+    Triple,
+    ceil_div,
+    contiguous_strides,
+    element_strides,
+    grid_layout,
+    tiled_launch,
+    widest_tile,
+)
+from gpuscale.backends.cuda.norms import norm_launch
+from gpuscale.backends.cuda.reduction import batch_shape
+from gpuscale.costs import Cost
+from gpuscale.maps import Map, Pointwise, Quantile, UnitNorm
+from gpuscale.typing import Array
+
+TABLE_ROWS = 12
+"""The row pointers in the `Table` of kernels/maps/table.cuh."""
+_REMEMBERED_LAUNCHES = 64
+
+
+class MapKernels(ABC):
+    """Of the map, only its options are read, and its values as a hint for the precision.
+
+    `addresses` are those of the rows of `map.table()`, in order. The device must be current.
+    """
+
+    header = "maps/table.cuh"
+    formula = "void"
+    refuses_nan = False
+
+    def __init__(
+        self, map: Map, source: np.dtype, result: np.dtype, device: int, addresses: Sequence[int]
+    ) -> None:
+        self.map, self.source, self.result, self.device = map, source, result, device
+        self.precision = map.precision(source, result)
+        self._addresses = (*addresses, *[0] * (TABLE_ROWS - len(addresses)))
+        self._table = struct(*self._addresses)
+        self._itemsize = max(source.itemsize, result.itemsize)
+        self._launches: dict[tuple[Triple, bool], Launch | None] = {}
+
+    @abstractmethod
+    def _plan(self, shape: Triple, pack: int) -> Launch | None: ...
+
+    @abstractmethod
+    def strided(self, block: Array, out: Array, report: int, groups: Array = None) -> None:
+        """Map blocks of any strides, on the current stream."""
+
+    def contiguous(self, shape: Triple, aligned: bool = True) -> Launch | None:
+        """`launch(x, out, stream, report)` on addresses, or None where only `strided` will do.
+
+        `aligned` says that both addresses are multiples of `tuning.PACK_BYTES`.
+        """
+        key = shape, aligned
+        if key not in self._launches:
+            if len(self._launches) >= _REMEMBERED_LAUNCHES:
+                self._launches = {}
+            launch = self._plan(shape, tuning.PACK_BYTES // self._itemsize if aligned else 1)
+            return self._launches.setdefault(key, launch)
+        return self._launches.get(key)
+
+    def screen(self, block: Array, report: int) -> None:
+        """One read that raises the flags of each column's extremes, and takes no memory."""
+        pack, batch = batch_shape(block, lanes=4, values=16)
+        types = self.formula, self.source, self.result, pack, batch
+        read = kernel(self.device, (self.header, "screen.cu"), "screen", *types)
+        threads = read.resident_blocks(tuning.THREADS) * tuning.THREADS
+        layout = grid_layout(Geometry.of_block(block), pack, batch, threads)
+        arguments = block, layout.packed(), self._table, int(self.refuses_nan), report
+        read.spread(layout.threads, tuning.THREADS, *arguments)
+
+    def screen_may_miss(self) -> bool:
+        """Whether the output can overflow with no flag from `screen`."""
+        return False
+
+    def _elementwise(
+        self, header: str, function: str, block: Array, out: Array, report: int, groups: Array
+    ) -> None:
+        element_strides(block)  # Refuses strides that split a value.
+        # CuPy walks the last axis fastest, so that should be the output's nearest.
+        axes = sorted(range(3), key=lambda axis: -abs(out.strides[axis]))
+        step = int(np.prod([block.shape[axis] for axis in axes[axes.index(1) + 1 :]]))
+        width = getattr(self.map, self.map.per_feature[0]).shape[-1]
+        _elementwise_kernel(header, function, "int32" if groups is None else groups.dtype.name)(
+            block.transpose(axes),
+            0 if groups is None else groups.transpose(axes),
+            *(step, block.shape[1], width, report, *self._addresses),
+            out.transpose(axes),
+        )
+
+
+@cache
+def _elementwise_kernel(header: str, function: str, group_dtype: str) -> cupy.ElementwiseKernel:
+    """`i` counts values in the order of the walk, and the feature changes every `step` of them."""
+    rows = [f"row{number}" for number in range(TABLE_ROWS)]
+    return cupy.ElementwiseKernel(
+        f"X x, {group_dtype} group, int64 step, int64 features, int64 width, uint64 report, "
+        + ", ".join(f"uint64 {row}" for row in rows),
+        "Z z",
+        f"""const Table table{{{{{", ".join(f"(const double*){row}" for row in rows)}}}}};
+        const i64 column = group * features + feature_at(i, step, features);
+        int flags = 0;
+        z = {function}(x, table, width, column, flags);
+        raise_flags((int*)report, flags);""",
+        "map_strided",
+        preamble=source(header),
+        options=OPTIONS,
+    )
+
+
+class PointwiseKernels(MapKernels):
+    map: Pointwise
+
+    def __init__(self, map: Pointwise, *job: Any) -> None:
+        super().__init__(map, *job)
+        name, *options = map.cuda_formula()
+        bound = "SOFT_CLIP" if map.soft_clip else "CLIP" if map.clip and not map.inverse else "FREE"
+        unbounded = template(name, self.precision, map.inverse, *options)
+        self.header, self.formula = map.header, template("Bounded", unbounded, map.inverse, bound)
+
+    def _plan(self, shape: Triple, pack: int) -> Launch:
+        geometry = Geometry.of(shape, contiguous_strides(shape))
+        # Each lane holds its own parameters, and only light maps have few enough for eight lanes.
+        pack = pack if self.map.cost is Cost.LIGHT else min(pack, 4)
+        batch = min(tuning.MAP_BYTES // (pack * self._itemsize), 8)
+        types = self.formula, self.source, self.result, pack, batch
+        columns = kernel(self.device, (self.header, "map.cu"), "map_columns", *types)
+        threads = max(
+            columns.resident_blocks(tuning.THREADS) * tuning.THREADS,
+            geometry.features * geometry.rows // (pack * batch * tuning.MAP_BATCHES),
+        )
+        layout = grid_layout(geometry, pack, batch, threads)
+        blocks = ceil_div(layout.threads, tuning.THREADS)
+        return Launch(columns, blocks, tuning.THREADS, (layout.packed(), self._table))
+
+    def strided(self, block: Array, out: Array, report: int, groups: Array = None) -> None:
+        self._elementwise(self.header, f"map_value<{self.formula}, Z>", block, out, report, groups)
+
+
+class LookupKernels(MapKernels):
+    """The table may have more rows than it uses. It then has as many as `map.quantiles`."""
+
+    map: Quantile
+
+    def screen_may_miss(self) -> bool:
+        return self.map.may_overflow(self.result)
+
+    def _ranks(self, in_shared_memory: bool) -> str:
+        return template(
+            "Ranks", self.precision, self.map.inverse, self.map.normal, in_shared_memory
+        )
+
+    def _plan(self, shape: Triple, pack: int) -> Launch | None:
+        geometry, gpu = Geometry.of(shape, contiguous_strides(shape)), card(self.device)
+        levels = max(len(self.map.quantiles), 2)
+        column_bytes = levels * self.precision.itemsize
+        if column_bytes > gpu.shared_bytes:
+            return None
+        batch = tuning.RANK_BATCH[self.precision.itemsize]
+        types = self._ranks(True), self.source, self.result, batch
+        rank = kernel(self.device, "rank_map.cu", "rank_columns", *types)
+        # A small batch is quickest in many blocks with little to load.
+        worthwhile = geometry.features * geometry.rows // (gpu.processors * levels)
+        tile = widest_tile(geometry, column_bytes, min(gpu.shared_bytes, worthwhile * column_bytes))
+        tiled = tiled_launch(geometry, rank, tile, levels, tile * column_bytes)
+        arguments = tiled.layout, self._table, levels
+        return Launch(rank, tiled.blocks, tiled.threads, arguments, tiled.shared)
+
+    def strided(self, block: Array, out: Array, report: int, groups: Array = None) -> None:
+        function = f"rank_value<{self._ranks(False)}, Z>"
+        self._elementwise("maps/quantile.cuh", function, block, out, report, groups)
+
+
+class RowKernels(MapKernels):
+    map: UnitNorm
+    refuses_nan = True
+
+    def _launch(self, shape: Triple, strides: Triple, out_strides: Triple, pack: int) -> Launch:
+        dtypes = self.source, self.result
+        return norm_launch(self.map, shape, strides, out_strides, *dtypes, self.device, pack)
+
+    def _plan(self, shape: Triple, pack: int) -> Launch:
+        return self._launch(shape, contiguous_strides(shape), contiguous_strides(shape), pack)
+
+    def strided(self, block: Array, out: Array, report: int, groups: Array = None) -> None:
+        launch = self._launch(block.shape, element_strides(block), element_strides(out), 1)
+        launch(block.data.ptr, out.data.ptr, None, report)
+
+
+KERNELS: dict[str, type[MapKernels]] = {
+    "pointwise": PointwiseKernels,
+    "lookup": LookupKernels,
+    "row": RowKernels,
+}

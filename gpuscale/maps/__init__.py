@@ -1,0 +1,22 @@
+"""A fitted scaler as plain data. One file a map: its parameters, table, formulas and kernel."""
+
+from gpuscale.maps.affine import Affine
+from gpuscale.maps.base import Map
+from gpuscale.maps.log import Log
+from gpuscale.maps.log_axis import unit_anchor
+from gpuscale.maps.pointwise import Pointwise
+from gpuscale.maps.power import Power
+from gpuscale.maps.quantile import NORMAL_LIMIT, Quantile
+from gpuscale.maps.unit_norm import UnitNorm
+
+__all__ = [
+    "NORMAL_LIMIT",
+    "Affine",
+    "Log",
+    "Map",
+    "Pointwise",
+    "Power",
+    "Quantile",
+    "UnitNorm",
+    "unit_anchor",
+]

@@ -1,0 +1,99 @@
+"""The map of the min-max, max-abs, standard, robust and MAD scalers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuscale.floats import split
+from gpuscale.formulas import Ops
+from gpuscale.maps.base import Table, is_moderate
+from gpuscale.maps.pointwise import Pointwise
+from gpuscale.maps.quick import QuickForm
+from gpuscale.typing import Array, Floats
+
+_HUGE_CENTER = 1e290
+"""Beyond this, x - center could overflow, so both are divided by four first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Pointwise):
+    """z = (x - center - center_low) / (scale / shrink) * span + bias.
+
+    A scale too large for float64 is given times a power of two, `shrink`. Dividing, rather than
+    multiplying by a reciprocal, takes a column's maximum to exactly 1.
+    """
+
+    header = "maps/affine.cuh"
+    per_feature = ("center", "center_low", "scale", "shrink")
+    scalars = ("span", "bias")
+
+    center: Floats
+    scale: Floats
+    center_low: Floats | float = 0.0
+    shrink: Floats | float = 1.0
+    span: float = 1.0
+    bias: float = 0.0
+
+    def float32_suffices(self) -> bool:
+        # A large bias cancels where the output crosses zero.
+        unshrunk = abs(self.bias) <= 2 and not np.count_nonzero(self.shrink != 1)
+        return unshrunk and is_moderate(self.center, self.scale, self.span)
+
+    def keeps_zeros(self) -> bool:
+        return not (self.bias or np.count_nonzero(abs(self.center) > 0))
+
+    def forward(self, ops: Ops, x: Array, table: Table) -> Array:
+        shrink, center, low, scale, span, bias = _operands(ops, table, x)
+        return ((x * shrink - center) - low) / scale * span + bias
+
+    def backward(self, ops: Ops, z: Array, table: Table, source: str, slack: Array) -> Array:
+        shrink, center, low, scale, span, bias = _operands(ops, table, z)
+        return (((z - bias) / span * scale + low) + center) / shrink
+
+    def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
+        ops, limits = Ops(np), np.finfo(precision)
+        shrink, center, low, scale = self.shrink, self.center, self.center_low, self.scale
+        if np.count_nonzero(shrink != 1) or np.count_nonzero(abs(center) > _HUGE_CENTER):
+            shrink, center, low, scale = _shrunk(ops, vars(self))
+        center, low = split(center, low, precision)
+        size = abs(scale)
+        # Subtracting the low part is a whole sweep: not worth it for less than a rounding of 1.
+        low = low * (abs(low) > size * (limits.eps / abs(self.span)))
+        span, bias = self.span, self.bias
+        if bias:
+            span, bias = _output_range(ops, np.float64(span), np.float64(bias), precision)
+        if self.inverse:
+            steps = [("subtract", bias), ("divide", span), ("multiply", scale), ("add", low)]
+            steps += [("add", center), ("divide", shrink)]
+            gain = np.fmax.reduce(size / shrink, initial=1) / min(abs(self.span), 1)
+        else:
+            steps = [("multiply", shrink), ("subtract", center), ("subtract", low)]
+            steps += [("divide", scale), ("multiply", span), ("add", bias)]
+            gain = max(abs(self.span), 1) / np.fmin.reduce(size, initial=1)
+        # A margin for the centre and the bias. Where they take up more, nothing is trusted.
+        reach = limits.max / 4 / gain - np.fmax.reduce(abs(self.center), initial=abs(self.bias))
+        return QuickForm(steps, -reach, reach, is_total=True)
+
+
+def _shrunk(ops: Ops, table: Table) -> list[Array]:
+    """shrink, center, center_low and scale, in the units of x * shrink."""
+    center = table["center"]
+    more = 1 - 0.75 * ops.cast(abs(center) > _HUGE_CENTER, center.dtype)
+    shrink = table["shrink"] * more
+    return [shrink, center * shrink, table["center_low"] * shrink, table["scale"] * more]
+
+
+def _output_range(ops: Ops, span: Array, bias: Array, precision: Any) -> tuple[Array, Array]:
+    """span and bias, rounded so that their sum does not overshoot the top of the range."""
+    top, span, bias = (ops.cast(value, precision) for value in (span + bias, span, bias))
+    shorter = top - bias
+    shorter = ops.xp.where(shorter + bias > top, shorter * (1 - 2.0**-23), shorter)
+    return ops.xp.where(span + bias > top, shorter, span), bias
+
+
+def _operands(ops: Ops, table: Table, x: Array) -> list[Array]:
+    shrink, center, low, scale = _shrunk(ops, table)
+    output_range = _output_range(ops, table["span"], table["bias"], x.dtype)
+    center, low = ops.split(center, low, x)
+    return [ops.cast(shrink, x.dtype), center, low, ops.cast(scale, x.dtype), *output_range]

@@ -1,0 +1,119 @@
+"""What the log and power maps share: u = log((a + offset) / (anchor + offset)), and back.
+
+The offset and the anchor each have a high and a low part. `base` is their sum.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuscale.errors import BadColumnError
+from gpuscale.floats import split, two_sum
+from gpuscale.formulas import Ops, log_ratio
+from gpuscale.maps.quick import Step
+from gpuscale.summaries import Extrema
+from gpuscale.typing import Array, Floats
+
+LARGEST_EXPONENT = 16.0
+"""exp magnifies the rounding of its argument by the argument. Float32 can afford this much."""
+
+
+def unit_anchor(offset: Floats, offset_low: Floats | float) -> tuple[Floats, Floats]:
+    """The x at which x + offset is 1, as a high and a low part."""
+    anchor, low = two_sum(-offset, 1.0)
+    return anchor, low - offset_low
+
+
+def require_positive(extrema: Extrema, offset: Floats, low: Floats | float, rule: str) -> None:
+    with np.errstate(over="ignore"):
+        outside = (extrema.minimum + offset) + low <= 0
+    if outside.any():
+        column = int(outside.argmax())
+        raise BadColumnError(
+            column,
+            f"the value {extrema.minimum[column]:g}",
+            f"{rule} can only be applied to strictly positive data, and the offset there is "
+            f"{offset[column]:g}.",
+            "Negative values in data, and zeros, need a larger offset, offset='auto' or "
+            "PowerTransformer(method='yeo-johnson').",
+        )
+
+
+class LogAxis(NamedTuple):
+    offset: Any
+    offset_low: Any
+    anchor: Any
+    anchor_low: Any
+    base: Any = None
+    """None stands for 1."""
+
+    def to_logs(self, ops: Ops, a: Array) -> Array:
+        value, gap = (a + self.offset) + self.offset_low, (a - self.anchor) - self.anchor_low
+        return log_ratio(ops, value, gap, self.base)
+
+    def from_logs(self, ops: Ops, u: Array) -> Array:
+        """Measured from the offset or from the anchor, whichever is smaller and so cancels less."""
+        base = 1 if self.base is None else self.base
+
+        def from_offset() -> Array:
+            # In two steps: exp(u) can be out of range where its product with base is not.
+            root = ops.xp.exp(u * 0.5)
+            return (root * base * root - self.offset_low) - self.offset
+
+        def from_anchor() -> Array:
+            return (ops.expm1(u) * base + self.anchor_low) + self.anchor
+
+        return ops.choose(abs(self.offset) < abs(self.anchor), from_offset, from_anchor)
+
+    def steps(self, precision: np.dtype[Any], inverse: bool) -> list[Step]:
+        """`to_logs` or `from_logs` for a quick form, from an axis in float64."""
+        offset, offset_low = split(self.offset, self.offset_low, precision)
+        anchor, anchor_low = split(self.anchor, self.anchor_low, precision)
+        base = 1.0 if self.base is None else self.base
+        if not inverse:
+            if self.base is None and np.all(self.offset >= 1):
+                return [("subtract", anchor), ("subtract", anchor_low), ("log1p",)]
+            if self.base is None and np.all(abs(self.offset) < 1):
+                return [("add", offset), ("add", offset_low), ("log",)]
+            return [(_log_ratio, offset, offset_low, anchor, anchor_low, base)]
+        from_offset = abs(offset) < abs(anchor)
+        growth: list[Step] = [(_growth, from_offset * base, ~from_offset * base)]
+        if from_offset.all() or not from_offset.any():
+            growth = [("exp" if from_offset.all() else "expm1",), ("multiply", base)]
+        low, high = (
+            np.where(from_offset, -own, other)
+            for own, other in ((offset_low, anchor_low), (offset, anchor))
+        )
+        return [*growth, ("add", low), ("add", high)]
+
+    def inputs_between(
+        self, least_log: Any, most_log: Any, precision: np.dtype[Any]
+    ) -> tuple[Floats, Floats]:
+        """The ends of the a whose u lies in a range, moved inwards by more than a rounding."""
+        base, limits = 1.0 if self.base is None else self.base, np.finfo(precision)
+        margin = 2 * float(limits.eps) * abs(self.offset)
+        lowest = np.maximum(base * np.exp(least_log), float(limits.tiny)) + margin
+        highest = np.minimum(base * np.exp(most_log), float(limits.max) / 4)
+        return (lowest - self.offset_low) - self.offset, highest - self.offset
+
+
+def _log_ratio(
+    ops: Ops, a: Array, offset: Any, low: Any, anchor: Any, anchor_low: Any, base: Any, out: Array
+) -> Array:
+    """As log1p of the gap over the smaller of value and base, which is accurate at any ratio."""
+    xp, spare = ops.xp, ops.scratch("term", a)
+    gap = xp.subtract(xp.subtract(a, anchor, out=spare), anchor_low, out=spare)
+    out = xp.add(a, offset, out=out)
+    smaller = xp.minimum(xp.add(out, low, out=out), base, out=out)
+    size = ops.log1p(xp.abs(xp.divide(gap, smaller, out=out), out=out), out=out)
+    return xp.copysign(size, gap, out=out)
+
+
+def _growth(ops: Ops, u: Array, exp_factor: Any, expm1_factor: Any, out: Array) -> Array:
+    """For columns that differ in which form they need. One of the two factors is zero."""
+    term = ops.xp.exp(u, out=ops.scratch("term", u))
+    term *= exp_factor
+    out = ops.expm1(u, out=out)
+    out *= expm1_factor
+    out += term
+    return out

@@ -1,0 +1,133 @@
+"""Maps that take each value through a formula with its column's parameters."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpuscale.floats import FLOAT64
+from gpuscale.formulas import Ops
+from gpuscale.maps.base import Map, Table
+from gpuscale.maps.quick import QuickForm, Step
+from gpuscale.typing import Array, Floats
+
+_SATURATED = 1e9
+"""From this many times `soft_clip`, the result is the bound itself even in float64."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointwise(Map):
+    """A subclass gives its rows, careful formulas and quick form. This class bounds the output.
+
+    The careful formulas take x in the precision to compute in, and the table with each row shaped
+    to broadcast against x. They read numbers from the table alone, and only options from `self`,
+    because a compiled torch layer passes its buffers as the table.
+    """
+
+    family = "pointwise"
+    header: ClassVar[str]
+    """The file in kernels/ that holds the same formulas for CUDA."""
+    scalars: ClassVar[tuple[str, ...]] = ()
+    """The fields with one number for all features."""
+
+    clip: tuple[float, float] | None = None
+    """Bounds the output. The inverse ignores it."""
+    soft_clip: float | None = None
+    """c, where the output becomes z / sqrt(1 + (z / c)**2)."""
+
+    def rows(self) -> dict[str, Floats]:
+        """The table without the bounds, in the order of the enum in `header`."""
+        width = getattr(self, self.per_feature[0]).shape
+        rows = {name: np.asarray(getattr(self, name), FLOAT64) for name in self.per_feature}
+        full = {name: row if row.ndim else np.full(width, row) for name, row in rows.items()}
+        return full | {name: np.array(getattr(self, name), FLOAT64) for name in self.scalars}
+
+    def forward(self, ops: Ops, x: Array, table: Table) -> Array:
+        raise NotImplementedError
+
+    def backward(self, ops: Ops, z: Array, table: Table, source: str, slack: Array) -> Array:
+        """`source` names the dtype that z was stored in, and `slack` is its further error."""
+        raise NotImplementedError
+
+    def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
+        raise NotImplementedError
+
+    def cuda_formula(self) -> tuple[Any, ...]:
+        """The struct in `header`, and its template arguments after the precision and direction."""
+        return (type(self).__name__,)
+
+    def keeps_zeros(self) -> bool:
+        """Whether zero maps to zero in every column, as sparse input needs."""
+        return False
+
+    def table(self) -> dict[str, Floats]:
+        bounds = dict(zip(("clip_low", "clip_high"), self.clip or (), strict=False))
+        if self.soft_clip is not None:
+            bounds["soft_clip"] = self.soft_clip
+        return self.rows() | {name: np.array(value, FLOAT64) for name, value in bounds.items()}
+
+    def with_table(self, table: Mapping[str, Floats]) -> Self:
+        numbers: dict[str, Any] = {name: table[name] for name in self.per_feature}
+        numbers |= {name: float(table[name]) for name in self.scalars}
+        if self.clip is not None:
+            numbers["clip"] = float(table["clip_low"]), float(table["clip_high"])
+        if self.soft_clip is not None:
+            numbers["soft_clip"] = float(table["soft_clip"])
+        return replace(self, **numbers)
+
+    def precision(self, source: np.dtype[Any], result: np.dtype[Any]) -> np.dtype[Any]:
+        if self.soft_clip is not None and (self.inverse or not 1e-9 < self.soft_clip < 1e20):
+            return FLOAT64  # Near the bound, the inverse magnifies the bound's own rounding.
+        return Map.precision(self, source, result)
+
+    def evaluate(self, ops: Ops, x: Array, table: Table, source: str) -> Array:
+        """The careful formula, in the map's direction and with its bounds."""
+        if self.inverse:
+            slack = None
+            if self.soft_clip is not None:
+                x, slack = _undo_soft_clip(ops, x, table["soft_clip"], source)
+            return self.backward(ops, x, table, source, slack)
+        z = self.forward(ops, x, table)
+        if self.soft_clip is not None:
+            return _soft_clip(ops, z, ops.cast(table["soft_clip"], z.dtype))
+        if self.clip is not None:
+            return ops.clip(z, *(ops.cast(table[k], z.dtype) for k in ("clip_low", "clip_high")))
+        return z
+
+    def quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
+        """With the map's bounds. Call it with NumPy's warnings off."""
+        if self.inverse and self.soft_clip is not None:
+            return QuickForm([], math.inf, -math.inf)  # Only the careful formula will do.
+        form = self.unbounded_quick_form(precision, source)
+        if self.inverse or (self.clip is None and self.soft_clip is None):
+            return form
+        bound: Step = ("clip", *self.clip) if self.clip else (_soft_clip, self.soft_clip)
+        if form.pinned:
+            ops, (x, z) = Ops(np), form.pinned
+            z = ops.clip(z, *self.clip) if self.clip else _soft_clip(ops, z, self.soft_clip)
+            form = replace(form, pinned=(x, z))
+        return replace(form, steps=[*form.steps, bound])
+
+
+def _soft_clip(ops: Ops, z: Array, bound: Any, out: Array = None) -> Array:
+    xp = ops.xp
+    share = ops.clip(xp.divide(z, bound, out=out), -_SATURATED, _SATURATED, out=out)
+    spare = None if out is None else ops.scratch("term", share)
+    root = xp.sqrt(xp.add(xp.multiply(share, share, out=spare), 1, out=spare), out=spare)
+    return xp.multiply(xp.divide(share, root, out=out), bound, out=out)
+
+
+def _undo_soft_clip(ops: Ops, y: Array, bound: Array, source: str) -> tuple[Array, Array]:
+    """z, and how far the roundings of the soft clip may have moved it."""
+    outside = abs(y) >= bound
+    inside = ops.choose(outside, lambda: ops.xp.zeros_like(y), lambda: y)
+    room = ((bound - inside) / bound) * ((bound + inside) / bound)
+    z = inside / ops.xp.sqrt(room)
+    return ops.refuse(outside, z), abs(z) / room * rounding_of(source)
+
+
+def rounding_of(dtype: str) -> float:
+    """How far off a map's output in the named dtype may be, relatively: a few of its roundings."""
+    return math.ldexp(1, -{"bfloat16": 7, "float16": 10, "float32": 20}.get(dtype, 49))

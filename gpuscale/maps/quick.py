@@ -1,0 +1,134 @@
+"""Quick forms: a pointwise map as a few in-place sweeps, for NumPy and for eager torch.
+
+Both pay a sweep of the data for every operation, and several for every branch. A quick form has
+no branches. Instead it states the interval of each feature's input on which it is right, and a
+backend gives the values outside that to the careful formula.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpuscale.formulas import Ops
+from gpuscale.typing import Array, Floats
+
+Operand: TypeAlias = Floats | float
+"""A number, one for each feature, or (2, features): for input from `split` up, and below it."""
+
+Step: TypeAlias = tuple[Any, ...]
+"""An operation, then its operands. It is the name of a function of `Ops` or of the array
+namespace, or else a function of `(ops, x, *operands, out)`."""
+
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
+
+
+@dataclass(frozen=True)
+class QuickForm:
+    steps: Sequence[Step]
+    lowest: Operand
+    highest: Operand
+    """Between these the steps meet the tolerance and give a finite result."""
+    is_total: bool = False
+    """Whether the steps are right outside the interval too, which then only shows bad input."""
+    split: Operand | None = None
+    pinned: tuple[Operand, Operand] | None = None
+    """An input, and the output that it must give to the last bit."""
+
+
+class Sides(NamedTuple):
+    """Two operands as bits, so that picking between them takes no branch."""
+
+    upper: Array
+    difference: Array
+
+
+class Sweeps:
+    """A quick form in one precision, without the steps that would change nothing."""
+
+    def __init__(self, form: QuickForm, precision: np.dtype[Any], ops: Ops) -> None:
+        self.ops, self.is_total = ops, form.is_total
+        self._bits = getattr(ops.xp, f"int{8 * precision.itemsize}")
+        self._sign_bit = 8 * precision.itemsize - 1
+        self.operands: list[np.ndarray] = []
+        """Each is a scalar or has an entry for every feature. Steps know them by position."""
+        self._steps = []
+        for operation, *given in form.steps:
+            values = [_narrowed(operand, precision) for operand in given]
+            if operation not in _NEUTRAL or values[0].ndim or values[0] != _NEUTRAL[operation]:
+                self._steps.append((self._function(operation), [*map(self._keep, values)]))
+        if not self._steps:
+            self._steps.append((ops.xp.multiply, [self._keep(np.ones((), precision))]))
+        self._split = None if form.split is None else self._keep(_narrowed(form.split, precision))
+        self._pinned = [self._keep(_narrowed(value, precision)) for value in form.pinned or ()]
+        self.lowest, self.highest = (
+            np.asarray(end, precision) for end in (form.lowest, form.highest)
+        )
+
+    def _function(self, operation: Any) -> Callable[..., Array]:
+        if not isinstance(operation, str):
+            return partial(operation, self.ops)
+        function: Callable[..., Array] = getattr(self.ops, operation, None) or getattr(
+            self.ops.xp, operation
+        )
+        return function
+
+    def _keep(self, operand: np.ndarray) -> Any:
+        """The operand's position, or the positions of its `Sides`."""
+        if operand.ndim == 2:
+            upper, lower = operand.view(f"i{operand.itemsize}")
+            return Sides(self._keep(upper), self._keep(upper ^ lower))
+        self.operands.append(operand)
+        return len(self.operands) - 1
+
+    def run(self, operands: Sequence[Array], x: Array, out: Array) -> Array:
+        """`operands` are `self.operands`, laid out to broadcast against x. `out` may be x."""
+        ops, lower = self.ops, None
+        if self._split is not None:
+            lower = self._below(x, operands[self._split], self.operands[self._split])
+        if self._pinned:
+            hit = x == operands[self._pinned[0]]
+        for function, places in self._steps:
+            if self._split is None:
+                x = function(x, *[operands[place] for place in places], out=out)
+            else:
+                picked = [self._pick(operands, *each, lower, x) for each in enumerate(places)]
+                x = function(x, *picked, out=out)
+            out = x
+        if self._pinned and ops.may_hold(hit):
+            out[...] = ops.picker(hit)(operands[self._pinned[1]], out)
+        return out
+
+    def _below(self, x: Array, split: Array, on_host: np.ndarray) -> Array | None:
+        """All ones where x is below the split, and else zero; None if none is."""
+        ops, mask = self.ops, self.ops.scratch("side", x)
+        if on_host.ndim or on_host:
+            x = ops.xp.subtract(x, split, out=mask)
+        bits = x.view(self._bits)
+        if bits.min() >= 0:
+            return None
+        return ops.xp.bitwise_right_shift(bits, self._sign_bit, out=mask.view(self._bits))
+
+    def _pick(
+        self, operands: Sequence[Array], number: int, place: Any, lower: Array | None, x: Array
+    ) -> Array:
+        if not isinstance(place, Sides):
+            return operands[place]
+        if lower is None:
+            return operands[place.upper].view(x.dtype)
+        picked = self.ops.scratch(f"operand {number}", lower)
+        self.ops.xp.bitwise_and(lower, operands[place.difference], out=picked)
+        picked ^= operands[place.upper]
+        return picked.view(x.dtype)
+
+
+def _narrowed(operand: Operand, precision: np.dtype[Any]) -> np.ndarray:
+    """The operand without the axes along which it does not vary."""
+    values = np.asarray(operand, precision)
+    if values.ndim == 2 and not np.count_nonzero(values[0] != values[-1]):
+        values = values[0]
+    if values.ndim == 1 and not np.count_nonzero(values != values[0]):
+        return values[0, ...]
+    return values

@@ -1,0 +1,38 @@
+"""Rows of unit norm: the one map that reads a whole row."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpuscale.errors import BadColumnError
+from gpuscale.formulas import Ops
+from gpuscale.maps.base import Map
+from gpuscale.summaries import Extrema
+from gpuscale.typing import Array
+
+
+@dataclass(frozen=True, eq=False)
+class UnitNorm(Map):
+    """Each row over its norm across the features. A row of zeros stays zero."""
+
+    family = "row"
+
+    norm: Literal["l1", "l2", "max"]
+
+    def check(self, extrema: Extrema) -> None:
+        if extrema.has_nan.any():
+            raise BadColumnError(
+                int(extrema.has_nan.argmax()),
+                "NaN",
+                "A row with a missing value has no norm: impute it or drop the row.",
+            )
+
+    def evaluate(self, ops: Ops, x: Array, axis: int) -> Array:
+        """The careful formula. Rows are first scaled to a peak of 1, so no sum is out of range."""
+        largest = ops.xp.amax(abs(x), axis=axis, keepdims=True)
+        zero = largest == 0
+        z = x / (largest + zero)
+        if self.norm == "max":
+            return z
+        terms = abs(z) if self.norm == "l1" else z * z
+        total = ops.xp.sum(terms, axis=axis, keepdims=True) + zero
+        return z / (total if self.norm == "l1" else ops.xp.sqrt(total))
