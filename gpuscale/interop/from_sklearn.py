@@ -13,7 +13,7 @@ import gpuscale
 from gpuscale.inputs.readers import host_array
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.power import PowerTransformer
-from gpuscale.stats.power.curves import plain
+from gpuscale.stats.power.curves import unstandardized
 
 _CLASSES = (
     preprocessing.MinMaxScaler,
@@ -119,7 +119,7 @@ def _adopt_curve(scaler: PowerTransformer, fitted: Any) -> None:
     scaler.__dict__.update(offset_=zeros.copy(), _largest_log=zeros + _LARGEST_LOG)
     if scaler.standardize:
         sides = 1 if scaler.method == "box-cox" else 2
-        curve = plain(lambdas, sides, zeros + (sides - 1), zeros)
+        curve = unstandardized(lambdas, sides, zeros + (sides - 1), zeros)
         mean, std = _floats(fitted._scaler.mean_), _floats(fitted._scaler.scale_)
         # The mean can be many deviations from zero, so that only float64 keeps the difference.
         gain, bias = curve.gain / std, (curve.bias - mean) / std

@@ -17,7 +17,7 @@ from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, OFFSET_FIELDS, fit_offse
 from gpuscale.scalers.spread import is_constant
 from gpuscale.scalers.stored import FINITE, LOCATION, SIZE, Field, Switch, Values, require
 from gpuscale.sources.base import Source
-from gpuscale.stats.power.curves import joined, plain, revised
+from gpuscale.stats.power.curves import joined, revised, unstandardized
 from gpuscale.stats.power.search import SAMPLE_ROWS, Search
 from gpuscale.stats.power.sides import Sides, rates, rise
 from gpuscale.typing import Floats
@@ -169,23 +169,23 @@ class PowerTransformer(Scaler):
         lambdas = None
         if self.lambdas is not None:
             lambdas = self._given_lambdas(features or len(extrema.minimum))[columns]
-        count = _SIDES[self.method]
-        offset, low = fit_offsets(self.offset if count == 1 else 1.0, 0.0, extrema)
-        if count == 1:
-            plain(np.ones_like(offset), count, offset, low).check(extrema)
+        side_count = _SIDES[self.method]
+        offset, low = fit_offsets(self.offset if side_count == 1 else 1.0, 0.0, extrema)
+        if side_count == 1:
+            unstandardized(np.ones_like(offset), side_count, offset, low).check(extrema)
         curve, limits = None, np.full((2, len(offset)), np.nan)
         with np.errstate(all="ignore"):
-            sides = Sides.of(extrema, count, offset, low)
+            sides = Sides.of(extrema, side_count, offset, low)
             farthest_log = sides.nearest_log + sides.reach
             if searches:
                 constant = is_constant(extrema.maximum - extrema.minimum, extrema.maximum)
                 search = Search(sides, extrema, constant, lambdas, self.standardize)
                 lambdas = search.run(source, sample)
                 limits = search.merged_extremes()
-                curve = search.curve(count) if self.standardize else None
+                curve = search.curve(side_count) if self.standardize else None
         return {
             "lambdas_": lambdas,
-            "offset_": offset.copy() if count == 1 else np.zeros_like(offset),
+            "offset_": offset.copy() if side_count == 1 else np.zeros_like(offset),
             "_offset_low": low,
             "_largest_log": np.maximum(-sides.nearest_log, farthest_log).max(axis=0),
             "_curve": curve,
@@ -201,12 +201,14 @@ class PowerTransformer(Scaler):
             return float(rise(steepest, self._largest_log).max())
 
     def _build_map(self) -> Power:
-        lambdas, count = self._vector("lambdas_"), _SIDES[self.method]
-        offset = self._vector_if(count == 1 and hasattr(self, "offset_"), "offset_", count - 1.0)
+        lambdas, side_count = self._vector("lambdas_"), _SIDES[self.method]
+        offset = self._vector_if(
+            side_count == 1 and hasattr(self, "offset_"), "offset_", side_count - 1.0
+        )
         low = low_part(offset, self._offset_low)
         if not self.standardize:
-            return plain(lambdas, count, offset, low, self._largest_log)
-        if self._curve is None or self._curve.sides != count:
+            return unstandardized(lambdas, side_count, offset, low, self._largest_log)
+        if self._curve is None or self._curve.sides != side_count:
             raise ValueError(
                 "PowerTransformer was not fitted with this method and standardize=True: fit again."
             )

@@ -1,4 +1,4 @@
-"""`Power` maps: the plain curve, the standardised one, and that one with other lambdas."""
+"""`Power` maps: the textbook curve, the standardised one, and that one with other lambdas."""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -12,28 +12,35 @@ from gpuscale.typing import Floats
 
 _HUGE = 1e300
 _NEGLIGIBLE_GAIN = 1e-24
-"""On a side that levels off, a smaller gain adds nothing, and would rule out float32."""
+"""The least gain of a side that levels off. A smaller one would change no output, and would
+keep the map from running in float32."""
 _MILD_BIAS = 2.0
 _MILD_EXPONENT = 16.0
 """Beyond these, float32 loses digits in adding the bias or in taking the exponential."""
 
 
-def plain(
-    lambdas: Floats, sides: int, offset: Floats, offset_low: Floats, largest_log: Floats | float = 0
+def unstandardized(
+    lambdas: Floats,
+    side_count: int,
+    offset: Floats,
+    offset_low: Floats,
+    largest_log: Floats | float = 0,
 ) -> Power:
     """The textbook curve. `largest_log` is how large |log(a + offset)| is expected to get."""
-    rate = rates(lambdas, sides)
-    anchor, anchor_low = (np.tile(part, (sides, 1)) for part in unit_anchor(offset, offset_low))
-    gain, steep = SIGNS[:sides] * np.ones_like(rate), abs(rate) * largest_log > _MILD_EXPONENT
+    rate = rates(lambdas, side_count)
+    anchor, anchor_low = (
+        np.tile(part, (side_count, 1)) for part in unit_anchor(offset, offset_low)
+    )
+    gain, steep = SIGNS[:side_count] * np.ones_like(rate), abs(rate) * largest_log > _MILD_EXPONENT
     return Power(
         offset, anchor, rate, gain, 0 * gain, offset_low, anchor_low, steep=bool(steep.any())
     )
 
 
 def standardized(
-    sides: Sides, count: int, lambdas: Floats, positions: Floats, gain: Floats, bias: Floats
+    sides: Sides, side_count: int, lambdas: Floats, positions: Floats, gain: Floats, bias: Floats
 ) -> Power:
-    """The map of `count` sides, from z = gain * g + bias on the sides that have values."""
+    """The map of `side_count` sides, from z = gain * g + bias on the sides that have values."""
     rate, anchor = rates(lambdas, len(sides)), sides.value_at(positions)
     logs = sides.nearest_log + positions
 
@@ -43,22 +50,25 @@ def standardized(
     at_zero = first_present(bias + gain * rise(rate, -logs)).clip(-_HUGE, _HUGE)
     slope_at_zero = np.minimum(np.exp(first_present(np.log(abs(gain)) - rate * logs)), _HUGE)
 
-    # Anchor a side where z is zero; if that is on the other side, one deviation from x = 0.
+    # A large bias or exponent would lose digits in float32. Move such a side's anchor to where
+    # z is zero or, if that is on the other side, to one deviation from x = 0.
     exponent = rate * (sides.reach - positions)
-    poor = sides.present & ((abs(bias) > _MILD_BIAS) | (exponent > _MILD_EXPONENT))
-    if poor.any():
+    loses_digits = sides.present & ((abs(bias) > _MILD_BIAS) | (exponent > _MILD_EXPONENT))
+    if loses_digits.any():
         level = sides.straddles * sides.signs * np.maximum(sides.signs * at_zero + 1, 0)
         grown = (level - bias) / gain
         logs = np.where(rate == 0, grown, np.log1p(rate * grown) / rate)
-        better = np.where(poor & (abs(logs) < np.inf), sides.value_at(positions + logs), anchor)
+        better = np.where(
+            loses_digits & (abs(logs) < np.inf), sides.value_at(positions + logs), anchor
+        )
         logs, anchor = sides.logs_between(anchor, better), better
         gain, bias = gain * np.exp(rate * logs), bias + gain * rise(rate, logs)
 
-    # A side without values goes on from x = 0.
-    rate, present = rates(lambdas, count), np.zeros((count, len(lambdas)), bool)
+    # A side without training values continues the curve from x = 0, with its value and slope.
+    rate, present = rates(lambdas, side_count), np.zeros((side_count, len(lambdas)), bool)
     present[: len(sides)] = sides.present
     least = np.where(~present & (rate <= -1), _NEGLIGIBLE_GAIN, 1 / _HUGE)
-    gain = SIGNS[:count] * np.maximum(np.where(present, abs(gain), slope_at_zero), least)
+    gain = SIGNS[:side_count] * np.maximum(np.where(present, abs(gain), slope_at_zero), least)
     anchor, bias = np.where(present, anchor, 0.0), np.where(present, bias, at_zero)
     return Power(sides.offset, anchor, rate, gain, bias, sides.offset_low, at_zero=at_zero)
 

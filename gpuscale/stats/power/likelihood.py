@@ -1,9 +1,9 @@
 """What one pass says about the likelihood near a lambda.
 
-The log-likelihood per row is lambda * mean(sign * L) - log(variance) / 2 and a constant. The
-variance is the Laplace transform of a positive measure, so its logarithm is convex, and the
-derivatives of that are the measure's cumulants. Series here are in d, a step in lambda times
-the column's width; in those units the measure lies within an interval of length 2.
+The log-likelihood per row is lambda * mean(sign * L) - log(variance) / 2 and a constant. It is
+concave, and the derivatives of log(variance) are the cumulants of a distribution that lies within
+an interval of length 2: docs/lambda-search.md derives both. Series here are in d, a step in
+lambda times the column's width.
 """
 
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ _FACTORIALS = np.maximum(_ORDERS, 1).cumprod(axis=0)
 
 
 def _product(a: Floats, b: Floats) -> Floats:
+    """Of two series, to as many terms."""
     total = a[0] * b
     for k in range(1, POWER_TERMS):
         total[k:] += a[k] * b[:-k]
@@ -29,6 +30,7 @@ def _product(a: Floats, b: Floats) -> Floats:
 
 
 def _exponential(value: Floats, slope: Floats) -> Floats:
+    """The series of exp(value + slope * d)."""
     return np.asarray(np.exp(value) * slope**_ORDERS / _FACTORIALS)
 
 
@@ -71,6 +73,7 @@ class Likelihood:
 
     @cached_property
     def cumulants(self) -> tuple[Floats, Floats, Floats, Floats]:
+        """The first four derivatives of log(variance) in d."""
         a1, a2, a3, a4 = self.variance[1:] / self.variance[0]
         second = 2 * a2 - a1 * a1
         third = 6 * a3 - 2 * a1 * (second + a2)
@@ -79,7 +82,7 @@ class Likelihood:
 
     @cached_property
     def excess(self) -> Floats:
-        """Positive above the maximum, negative below it, and zero where rounding hides which."""
+        """-2 times the likelihood's slope: positive above the maximum, and zero within rounding."""
         excess = self.cumulants[0] - 2 * self.mean_log
         return np.where(abs(excess) <= _ROUNDING, 0.0, excess)
 
@@ -113,10 +116,11 @@ class Likelihood:
         return abs(self.step - newton / (1 + bend))
 
     def step_error(self, d: Floats) -> Floats:
-        """How far from the maximum a step may land, with the fifth cumulant put high.
+        """How far from the maximum a step of d may land.
 
-        A rare far value adds at most twice as much to that as to the fourth. The other terms
-        stand for the bulk of the values, and for what the step itself leaves out.
+        The first term that the step leaves out has the fifth cumulant, which is put high: a rare
+        far value adds at most twice as much to it as to the fourth, and the other terms stand
+        for the rest of the values.
         """
         _, second, third, fourth = self.cumulants
         skew = abs(third) / second

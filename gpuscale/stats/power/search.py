@@ -1,7 +1,8 @@
 """The maximum-likelihood lambda of every column, and the standardised curve at it.
 
 The search converges on a sample, then takes the same steps on all rows. A pass gives Taylor
-series, so the last step needs no pass of its own, and ordinary data takes one or two.
+series, so the last step needs no pass of its own, and ordinary data takes one or two passes over
+all rows. docs/lambda-search.md derives it.
 """
 
 from collections.abc import Callable
@@ -14,9 +15,9 @@ from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.errors import BadColumnError
 from gpuscale.maps import Power
 from gpuscale.sources.base import Source, power_sums_of
+from gpuscale.stats.power.bounds import RECOVERED, WELL_SEPARATED, Bounds
 from gpuscale.stats.power.curves import standardized
 from gpuscale.stats.power.likelihood import Likelihood
-from gpuscale.stats.power.limits import RECOVERED, WELL_SEPARATED, Limits
 from gpuscale.stats.power.outliers import bulk_extrema
 from gpuscale.stats.power.sides import SIGNS, Sides, rates
 from gpuscale.summaries import Extrema, PowerProbe, PowerSums
@@ -24,7 +25,7 @@ from gpuscale.typing import Floats
 
 SAMPLE_ROWS = 1 << 16
 FEW_VALUES = 1 << 17
-"""Up to here float32 arithmetic would save nothing."""
+"""Up to so many values, float32 arithmetic would save nothing."""
 
 _SAMPLE_PASSES = 12
 _MOST_PASSES = 60
@@ -33,7 +34,7 @@ _SAMPLING_ERRORS = 4.0
 _SMALL_CORRECTION = 0.3
 """Or when its last order changed it by this little: one pass over all rows then usually does."""
 _FLOAT32_ROUNDING = 2e-7
-"""Of a float32 sum over tied values, whose roundings do not average out."""
+"""The relative error of a float32 sum over tied values, whose roundings do not average out."""
 _FLOAT32_TINY = 1e-25
 """A GPU flushes float32 differences well below this to zero."""
 
@@ -55,18 +56,31 @@ def _pass_with_extremes(sample: Source, extrema: Extrema, probe: PowerProbe) -> 
 class Search:
     """Arithmetic here may overflow or meet NaN by design: run it with NumPy's warnings off.
 
-    Columns that are constant, or whose lambdas are `given`, keep the lambda they start with.
+    Arrays have an entry for each column. Columns that are constant, or whose lambdas are `given`,
+    keep the lambda they start with.
     """
 
+    varied: np.ndarray
+    """Columns that are not constant, and so have a mean and deviation to find."""
+    searched: np.ndarray
+    """Those whose lambda is being looked for."""
+    at_bound: np.ndarray
+    """Those whose last step was cut short by `bounds`."""
+    merging_end: Floats
+    """1 or -1 where outliers at the top or the bottom are left to merge, and otherwise 0."""
     below: Floats
     above: Floats
     """The maximum lies between these, by the passes over the same rows so far."""
+    floor: Floats
+    ceiling: Floats
+    """The bounds on lambda, where the search has met them."""
     count: Floats
     positions: Floats
     likelihood: Likelihood
+    """The last pass's number of values, anchors and series."""
     step: Floats
     error: Floats
-    """The last pass's counts, anchors and series; the step from it to `lambdas`, and its error."""
+    """The step from the last pass to `lambdas`, and how far from the maximum it may have landed."""
 
     def __init__(
         self,
@@ -77,47 +91,34 @@ class Search:
         standardize: bool,
     ) -> None:
         self.sides, self.extrema, self.standardize = sides, extrema, standardize
-        self.limits = Limits.of(sides, None if standardize else extrema.dtype)
-        # The moments get only part of the output's tolerance.
-        wide = extrema.dtype == np.float64
-        self.lambda_tolerance, self.moments_tolerance = (1e-7, 1e-9) if wide else (1e-5, 2e-6)
+        self._set_bounds(sides)
+        # The moments get only part of the output's tolerance: the transform needs the rest.
+        float64 = extrema.dtype == np.float64
+        self.lambda_tolerance, self.moments_tolerance = (1e-7, 1e-9) if float64 else (1e-5, 2e-6)
         self.precise = bool(
-            wide
+            float64
             or extrema.rows * len(constant) <= FEW_VALUES
             or min(sides.width.min(), sides.nearest_base.min()) < _FLOAT32_TINY
         )
         self.varied = ~constant & (sides.reach.sum(axis=0) > 0)
-        self.free = self.varied & (given is None)
-        self.pinned = np.zeros_like(self.free)  # Held at a limit, short of the maximum.
-        self.merging_end = np.zeros(len(constant))  # 1 or -1 where top or bottom outliers merge.
+        self.searched = self.varied & (given is None)
+        self.at_bound, self.merging_end = np.zeros(len(constant), bool), np.zeros(len(constant))
         # The logarithm is the best-conditioned start; a column of both signs has no such lambda.
         logarithm = np.where(sides.straddles, 1.0, np.where(sides.present[0], 0.0, 2.0))
-        self.lambdas = np.where(self.free, logarithm, 1.0 if given is None else given)
+        self.lambdas = np.where(self.searched, logarithm, 1.0 if given is None else given)
         self.middle = sides.reach / 2
-        self.floor, self.ceiling = self._unbounded()
 
     def run(self, source: Source, sample: Source) -> Floats:
         """The lambdas."""
-        guide = None
         self.sample_error = _SAMPLING_ERRORS / np.sqrt(sample.rows())
         if sample.rows() < self.extrema.rows:
-            self._solve_roughly(partial(_pass_over, sample), self.free)
-            guide = partial(_pass_with_extremes, sample, self.extrema)
+            self._solve_roughly(partial(_pass_over, sample), self.searched)
+            cheap_pass = partial(_pass_with_extremes, sample, self.extrema)
         else:
-            source = sample
-        every_row = partial(_pass_over, source)
-        self._solve(every_row, guide)
-        if self.pinned.any():
-            pinned, limits, at_limit = self.pinned, self.limits, self.lambdas
-            flat_end = pinned * np.sign(1 - at_limit)
-            bulk = bulk_extrema(source, sample, self.extrema, self.sides, self.count, flat_end)
-            self.merging_end = flat_end * self._solve_for_bulk(bulk, every_row, guide)
-            protected, found = pinned & (self.merging_end == 0), self.lambdas
-            self.lambdas = np.where(protected, limits.pull(at_limit, RECOVERED, protected), found)
-            self.free = np.zeros_like(self.free)
-            if self.standardize and (self.lambdas != found).any():
-                self.floor, self.ceiling = self._unbounded()
-                self._solve(every_row, None)
+            source, cheap_pass = sample, None
+        self._solve(source, cheap_pass)
+        if self.at_bound.any():
+            self._settle_at_bounds(source, sample, cheap_pass)
         return self.lambdas
 
     def merged_extremes(self) -> Floats:
@@ -125,71 +126,82 @@ class Search:
         ends = [self.extrema.minimum, self.extrema.maximum]
         return np.where(self.merging_end == -SIGNS, ends, np.nan)
 
-    def curve(self, count: int) -> Power:
-        """The standardised curve of `count` sides. A constant column gets a scale of 1."""
+    def curve(self, side_count: int) -> Power:
+        """The standardised curve. A constant column gets a scale of 1."""
         sides, rate = self.sides, rates(self.lambdas, len(self.sides))
         mean, std = self.likelihood.moments(self.step) * sides.width
-        flat = np.exp(-(rate * sides.nearest_log).sum(axis=0)).clip(1e-300, 1e300)
-        std = np.where(self.varied, std, flat)
+        # The series are in units of the curve's slope at the anchor, where 1 is this large.
+        one = np.exp(-(rate * sides.nearest_log).sum(axis=0)).clip(1e-300, 1e300)
+        std = np.where(self.varied, std, one)
         log_unit = self.likelihood.log_unit + self.likelihood.unit_slope * self.step
         exponent = rate * self.positions * sides.straddles - log_unit
         gain = sides.signs * np.exp(exponent) / std
-        return standardized(sides, count, self.lambdas, self.positions, gain, -mean / std)
+        return standardized(sides, side_count, self.lambdas, self.positions, gain, -mean / std)
 
-    def _solve_for_bulk(self, bulk: Extrema, take_pass: Pass, guide: Pass | None) -> np.ndarray:
-        """Search on, within the limits of the bulk alone. Returns where the maximum is inside."""
-        trimmed = (bulk.minimum > self.extrema.minimum) | (bulk.maximum < self.extrema.maximum)
-        if trimmed.any():
-            sides = Sides.of(bulk, len(self.sides), self.sides.offset, self.sides.offset_low)
-            self.limits, self.free = Limits.of(sides, self.limits.raw_dtype), trimmed
-            self.floor, self.ceiling = self._unbounded()
-            if guide:
-                self._solve_roughly(guide, trimmed)
-            self._solve(take_pass, None)
-        return np.asarray(trimmed & ~self.pinned)
+    def _settle_at_bounds(self, source: Source, sample: Source, cheap_pass: Pass | None) -> None:
+        """Go on to the maximum where only outliers merge there, and pull the other columns back."""
+        extrema, held = self.extrema, self.at_bound
+        flat_end = held * np.sign(1 - self.lambdas)
+        pulled_back = self.bounds.pull(self.lambdas, RECOVERED, held)
+        bulk = bulk_extrema(source, sample, extrema, self.sides, self.count, flat_end)
+        self.searched = (bulk.minimum > extrema.minimum) | (bulk.maximum < extrema.maximum)
+        if self.searched.any():
+            sides = self.sides
+            self._set_bounds(Sides.of(bulk, len(sides), sides.offset, sides.offset_low))
+            if cheap_pass:
+                self._solve_roughly(cheap_pass, self.searched)
+            self._solve(source)
+            self.merging_end = flat_end * (self.searched & ~self.at_bound)
+        found = self.lambdas
+        self.lambdas = np.where(held & (self.merging_end == 0), pulled_back, found)
+        self.searched = np.zeros_like(held)
+        if self.standardize and (self.lambdas != found).any():
+            self._solve(source)  # For the mean and deviation at the new lambdas.
 
     def _solve_roughly(self, take_pass: Pass, chosen: np.ndarray) -> None:
+        """Step on a sample until more steps would only follow its sampling error."""
         self.below, self.above = self._unbounded()
         for passes in range(1, _SAMPLE_PASSES + 1):
-            trusted = self._advance(take_pass, chosen)
+            sound = self._advance(take_pass, chosen)
             there = self._roughly_there() | (self.likelihood.step_correction() <= _SMALL_CORRECTION)
-            # What a second try does not mend, the sample lacks: a rare value or sign.
-            if np.where(trusted, there, ~self.varied | (passes > 1)).all():
+            # Sums that a second pass does not mend lack a rare value or sign: leave them be.
+            if np.where(sound, there, ~self.varied | (passes > 1)).all():
                 break
         # The first pass is anchored blindly, so its sums cancel more than later ones will.
         reanchored = (passes == 1) & ~self.sides.straddles
         cancellation = np.where(reanchored, 1.0, self.likelihood.cancellation)
-        self.precise |= bool((trusted & ~self._suits_float32(cancellation)).any())
+        self.precise |= bool((sound & ~self._suits_float32(cancellation)).any())
         self.below, self.above = self._unbounded()
 
-    def _solve(self, take_pass: Pass, guide: Pass | None) -> None:
+    def _solve(self, source: Source, cheap_pass: Pass | None = None) -> None:
+        """Step on all rows until lambda, the mean and the deviation are within tolerance."""
         self.below, self.above = self._unbounded()
         for _ in range(_MOST_PASSES):
             was_precise = self.precise
-            trusted = self._advance(take_pass, self.free)
-            near = self.error <= self._lambda_room()
-            near &= self.likelihood.moments_error(self.step) <= self.moments_tolerance
-            enough = was_precise or trusted & self._suits_float32(self.likelihood.cancellation)
+            sound = self._advance(partial(_pass_over, source), self.searched)
+            done = sound & (self.error <= self._lambda_room())
+            done &= self.likelihood.moments_error(self.step) <= self.moments_tolerance
+            enough = was_precise or sound & self._suits_float32(self.likelihood.cancellation)
             if (self.varied & np.logical_not(enough)).any():
                 self.precise = True
                 self.below, self.above = self._unbounded()
-            elif ((trusted & near) | ~self.varied).all():
+            elif (done | ~self.varied).all():
                 return
-            if guide and (misled := self.free & ~(trusted & self._roughly_there())).any():
-                # Most likely by an outlier or a rare sign that the sample missed.
-                self._solve_roughly(guide, misled)
-            guide = None
+            if cheap_pass and (far := self.searched & ~(sound & self._roughly_there())).any():
+                # The sample most likely missed an outlier or a rare sign. This one has them.
+                self._solve_roughly(cheap_pass, far)
+            cheap_pass = None
         raise BadColumnError(
-            int((self.varied & ~(trusted & near)).argmax()),
+            int((self.varied & ~done).argmax()),
             "values whose power transform float64 cannot standardise",
             "Give a lambda nearer to 1 in `lambdas`.",
         )
 
-    def _unbounded(self) -> Floats:
-        return np.full((2, len(self.free)), [[-np.inf], [np.inf]])
-
     def _advance(self, take_pass: Pass, chosen: np.ndarray) -> np.ndarray:
-        """One pass, and a step for the chosen columns. Returns those whose sums made sense."""
+        """One pass, and a step for the chosen columns.
+
+        Returns the columns whose sums were sound: they neither overflowed nor cancelled.
+        """
         sides, start = self.sides, self.lambdas
         self.positions = sides.anchor_positions(start, self.middle)
         sums = take_pass(sides.probe(start, self.positions, self.precise))
@@ -199,39 +211,50 @@ class Search:
         middle = self.positions + sums.logs / sums.count * sides.width
         self.middle = np.where(np.isfinite(middle), middle, self.middle)
 
-        trusted = self.varied & (found.cancellation <= (1e12 if self.precise else 1e4))
-        trusted &= np.isfinite(found.cumulants[3]) & ((found.cumulants[1] > 0) | ~self.free)
-        self.precise |= not np.isfinite(sums.squares).all()
-        moving = trusted & chosen
+        sound = self.varied & (found.cancellation <= (1e12 if self.precise else 1e4))
+        sound &= np.isfinite(found.cumulants[3]) & ((found.cumulants[1] > 0) | ~self.searched)
+        self.precise = self.precise or not np.isfinite(sums.squares).all()
+        moving = sound & chosen
         self.below = np.where(moving & (found.excess < 0), start, self.below)
         self.above = np.where(moving & (found.excess > 0), start, self.above)
         target = start + found.step / sides.width
         inside = (self.below <= target) & (target <= self.above)
-        target = np.where(moving, np.where(inside, target, (self.below + self.above) / 2), start)
-        self.lambdas = self._within_limits(target, moving)
-        self.pinned = np.where(moving, self.lambdas != target, self.pinned)
+        target = np.where(inside, target, (self.below + self.above) / 2)
+        self.lambdas = np.where(moving, self._within_bounds(target, moving), start)
+        self.at_bound = np.where(moving, self.lambdas != target, self.at_bound)
         self.step = (self.lambdas - start) * sides.width
         self.error = found.step_error(self.step)
-        return np.asarray(trusted)
+        return np.asarray(sound)
 
-    def _within_limits(self, target: Floats, moving: np.ndarray) -> Floats:
-        """A limit takes a search of its own, so one that has been met is remembered."""
+    def _unbounded(self) -> tuple[Floats, Floats]:
+        infinity = np.full(len(self.sides.offset), np.inf)
+        return -infinity, infinity
+
+    def _set_bounds(self, sides: Sides) -> None:
+        self.bounds = Bounds.of(sides, None if self.standardize else self.extrema.dtype)
+        self.floor, self.ceiling = self._unbounded()
+
+    def _within_bounds(self, target: Floats, moving: np.ndarray) -> Floats:
+        """Finding how far a lambda may go takes a bisection, so keep each bound once found."""
         clipped = np.minimum(np.maximum(target, self.floor), self.ceiling)
-        pulled = self.limits.pull(clipped, WELL_SEPARATED, moving)
-        self.floor = np.where(pulled > clipped, pulled, self.floor)
-        self.ceiling = np.where(pulled < clipped, pulled, self.ceiling)
+        pulled = self.bounds.pull(clipped, WELL_SEPARATED, moving)
+        if pulled is not clipped:
+            self.floor = np.where(pulled > clipped, pulled, self.floor)
+            self.ceiling = np.where(pulled < clipped, pulled, self.ceiling)
         return pulled
 
     def _roughly_there(self) -> np.ndarray:
+        """Whether the last step's error is within that of a sample's own maximum."""
         error = self.error * np.sqrt(abs(self.likelihood.cumulants[1]))
         return np.asarray(error <= self.sample_error)
 
     def _lambda_room(self) -> Floats:
+        """Lambda's tolerance, in the unit of a step."""
         return self.lambda_tolerance * np.maximum(1, abs(self.lambdas)) * self.sides.width
 
     def _suits_float32(self, cancellation: Floats) -> np.ndarray:
+        """Whether float32 sums that cancel so much leave lambda and the moments in tolerance."""
         rounding = _FLOAT32_ROUNDING * cancellation
-        searching = self.free & ~self.pinned
-        sharp = self.likelihood.rounding_error(rounding) <= self._lambda_room() / 2
-        steady = rounding / 2 <= self.moments_tolerance
-        return np.asarray(steady & (sharp | ~searching))
+        lambda_holds = self.likelihood.rounding_error(rounding) <= self._lambda_room() / 2
+        lambda_holds |= ~self.searched | self.at_bound
+        return np.asarray(lambda_holds & (rounding / 2 <= self.moments_tolerance))

@@ -1,8 +1,8 @@
 """Where each column's values lie, in logarithms. Arrays are (sides, features) or (features,).
 
-With a = |x| (x itself for Box-Cox) and L = log(a + offset), each side's curve is
-sign * rise(rate, L). A position is L measured from the side's `nearest` value, which keeps the
-digits of a column as narrow as timestamps.
+Box-Cox has one side. Yeo-Johnson has two, x >= 0 and x < 0. With a = |x| (x itself for Box-Cox)
+and L = log(a + offset), each side's curve is sign * rise(rate, L). A position is L measured from
+the side's `nearest` value, which keeps the digits of a column as narrow as timestamps.
 """
 
 from dataclasses import dataclass
@@ -19,13 +19,15 @@ from gpuscale.typing import Floats
 SIGNS = np.array([[1.0], [-1.0]])
 
 _HEADROOM = 100.0
-"""The most that rate * u reaches: its exponential can be squared, and it dwarfs a constant."""
+"""The most that rate * u may reach. Its exponential can still be squared, and is so large that
+the curve's constant term is lost in rounding."""
 _LARGEST_LOG = 700.0
 _SMALLEST_WIDTH = 1e-300
 
 
-def rates(lambdas: Floats, sides: int) -> Floats:
-    return np.array([lambdas, 2 - lambdas][:sides])
+def rates(lambdas: Floats, side_count: int) -> Floats:
+    """Each side's exponent."""
+    return np.array([lambdas, 2 - lambdas][:side_count])
 
 
 def rise(rate: Floats, logs: Floats) -> Floats:
@@ -50,13 +52,13 @@ class Sides:
     present: np.ndarray
 
     @classmethod
-    def of(cls, extrema: Extrema, sides: int, offset: Floats, offset_low: Floats) -> "Sides":
+    def of(cls, extrema: Extrema, side_count: int, offset: Floats, offset_low: Floats) -> "Sides":
         """A negative side that no column has is left out. An empty column stands at L = 0."""
         one = unit_anchor(offset, offset_low)[0]
         low, high = (
             np.where(np.isnan(end), one, end) for end in (extrema.minimum, extrema.maximum)
         )
-        if sides == 1 or low.min() >= 0:
+        if side_count == 1 or low.min() >= 0:
             return cls(offset, offset_low, low[None], high[None], np.ones((1, len(low)), bool))
         nearest, farthest = np.maximum([[low, -high], [high, -low]], 0.0)
         return cls(offset, offset_low, nearest, farthest, np.array([high >= 0, low < 0]))
@@ -107,7 +109,8 @@ class Sides:
     def anchor_positions(self, lambdas: Floats, middle: Floats) -> Floats:
         """The positions nearest to `middle` from which nothing overflows.
 
-        Two sides are compared through zero, so they are anchored there unless they must move.
+        The two sides of a column share only the point x = 0, so they are anchored there unless
+        that would overflow.
         """
         rate = rates(lambdas, len(self))
         if abs(rate * self.reach).max() <= _HEADROOM and self.reach.max() <= _LARGEST_LOG:

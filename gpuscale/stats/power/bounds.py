@@ -1,8 +1,9 @@
 """How far from 1 lambda may go before training values are lost.
 
 Away from 1 the curve flattens at one end of the column: the top for lambda < 1, the bottom for
-lambda > 1. It resolves a step there if it rises over it by a few float32 roundings of its whole
-height. The rule reads only the extrema, so every backend and chunking agrees on it.
+lambda > 1. Two values at that flat end stay apart if the curve rises between them by a few
+float32 roundings of its whole height. The rule reads only the extrema, so every backend and
+chunking agrees on it.
 """
 
 from dataclasses import dataclass
@@ -13,32 +14,33 @@ from gpuscale.stats.power.sides import SIGNS, Sides, rise
 from gpuscale.typing import Floats
 
 _LEAST_BASE = 1e-3
-"""The least share of the column's range that |x| + offset counts for."""
+"""Near zero, a share of |x| + offset would be no distance at all, so that counts as at least
+this share of the column's range."""
 _RESOLUTION = 4 * float(np.finfo(np.float32).eps)
 _RAW_FLOAT64_RESOLUTION = 1e-11
 _BISECTIONS = 22
 
 
 @dataclass(frozen=True)
-class Step:
+class Separation:
     """A distance from the flat end: a share of |x| + offset there, up to a share of the range."""
 
     of_base: float
     of_range: float
 
     def share_of_range(self, range_share: Floats) -> Floats:
-        """Given the column's range over |x| + offset."""
+        """This distance over the column's range, given that range over |x| + offset."""
         return np.minimum(self.of_base * np.maximum(1 / range_share, _LEAST_BASE), self.of_range)
 
 
-WELL_SEPARATED = Step(2.0, 0.04)
-RECOVERED = Step(0.01, 0.01)
-"""A lambda that merges values the first apart is pulled back until the inverse recovers them to
-within the second."""
+WELL_SEPARATED = Separation(2.0, 0.04)
+RECOVERED = Separation(0.01, 0.01)
+"""A lambda that merges `WELL_SEPARATED` values is pulled back, and then farther than just that
+needs: until the inverse recovers the values to within `RECOVERED`."""
 
 
 @dataclass(frozen=True)
-class Limits:
+class Bounds:
     """Arrays are (2, features): the top end of each column, then the bottom."""
 
     pivot: Floats
@@ -54,7 +56,7 @@ class Limits:
     """The output's dtype, if it is not standardised."""
 
     @classmethod
-    def of(cls, sides: Sides, raw_dtype: np.dtype[np.floating] | None) -> "Limits":
+    def of(cls, sides: Sides, raw_dtype: np.dtype[np.floating] | None) -> "Bounds":
         positive, negative = sides.present[0], sides.present[-1] & (len(sides) == 2)
         ends = np.array(
             [
@@ -71,49 +73,55 @@ class Limits:
             raw_dtype,
         )
 
-    def pull(self, lambdas: Floats, step: Step, chosen: np.ndarray) -> Floats:
+    def pull(self, lambdas: Floats, separation: Separation, chosen: np.ndarray) -> Floats:
         """The lambdas, with those chosen moved towards 1 as far as they must."""
         if self.raw_dtype is None:
-            # From end to end the slope changes by exp(|lambda - 1| * width): a cheap first test.
-            room = np.log(step.share_of_range(self.range_share.max(axis=0)) / _RESOLUTION)
+            # From end to end the slope changes by at most exp(|lambda - 1| * width), which
+            # clears most columns without the full test.
+            room = np.log(separation.share_of_range(self.range_share.max(axis=0)) / _RESOLUTION)
             chosen = chosen & ~(abs(lambdas - 1) * self.reach.sum(axis=0) <= room)
         columns = np.flatnonzero(chosen)
         if columns.size:
-            columns = columns[~self._only(columns)._allows(lambdas[columns], step)]
+            columns = columns[~self._only(columns)._allows(lambdas[columns], separation)]
         if not columns.size:
             return lambdas
         pulled, away = lambdas.copy(), lambdas[columns] - 1
-        limit = self._only(columns)._farthest(np.sign(away), step)
-        pulled[columns] = np.where(abs(limit - 1) < abs(away), limit, lambdas[columns])
+        bound = self._only(columns)._farthest(np.sign(away), separation)
+        pulled[columns] = np.where(abs(bound - 1) < abs(away), bound, lambdas[columns])
         return pulled
 
-    def _only(self, columns: np.ndarray) -> "Limits":
+    def _only(self, columns: np.ndarray) -> "Bounds":
         arrays = (self.pivot, self.reach, self.range_share, self.origin)
         pivot, reach, range_share, origin = (array[:, columns] for array in arrays)
-        return Limits(pivot, reach, range_share, origin, self.raw_dtype)
+        return Bounds(pivot, reach, range_share, origin, self.raw_dtype)
 
-    def _farthest(self, direction: Floats, step: Step) -> Floats:
-        """Bisects an interval that depends on the extrema alone, and so gives the same bits."""
+    def _farthest(self, direction: Floats, separation: Separation) -> Floats:
+        """The last lambda allowed in a direction from 1.
+
+        The bisection starts from the extrema alone, so it gives the same bits on every backend.
+        """
         span = direction * np.arcsinh(64 + 64 / np.maximum(self.reach.sum(axis=0), 1e-300))
         allowed = np.zeros_like(span)
         for _ in range(_BISECTIONS):
             span /= 2
-            allowed += span * self._allows(1 + np.sinh(allowed + span), step)
+            allowed += span * self._allows(1 + np.sinh(allowed + span), separation)
         return np.asarray(1 + np.sinh(allowed))
 
-    def _allows(self, lambdas: Floats, step: Step) -> np.ndarray:
+    def _allows(self, lambdas: Floats, separation: Separation) -> np.ndarray:
+        """Whether the curve keeps apart two values that are so separated at its flat end."""
         rate: Floats = SIGNS * (lambdas - self.pivot)
         flat = np.array([lambdas < 1, lambdas >= 1])
         share = np.where(flat[0], self.range_share[0], self.range_share[1])
-        length = share * step.share_of_range(share)
-        # The curve steepens inwards: over a long step it rises far more than its slope says.
-        log_step = np.maximum(length, rise(-(flat * rate).sum(axis=0), np.log1p(length)))
+        length = share * separation.share_of_range(share)
+        # What the curve gains over that length, in units of its slope at the flat end. It steepens
+        # inwards, so over a long distance it gains far more than the slope says.
+        gained = np.maximum(length, rise(-(flat * rate).sum(axis=0), np.log1p(length)))
         log_slope = np.where(flat[0], *(rate * self.reach))
 
         def resolves(reach: Floats, resolution: float) -> np.ndarray:
             exponent = rate * reach
             heights = np.exp(np.maximum(exponent, 0) - log_slope) * rise(-np.abs(rate), reach)
-            return np.asarray(log_step >= resolution * heights.sum(axis=0))
+            return np.asarray(gained >= resolution * heights.sum(axis=0))
 
         allowed = resolves(self.reach, _RESOLUTION)
         if self.raw_dtype is not None:
