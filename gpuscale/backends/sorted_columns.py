@@ -3,20 +3,13 @@
 `ascending` is (features, rows), with each column as a sorted row and NaN last.
 """
 
-from collections.abc import Sequence
-from functools import reduce
-
 import numpy as np
 
-from gpuscale.backends.arrays import beside, move, namespace
-from gpuscale.backends.cpu.tiles import row_spans
+from gpuscale.backends.arrays import move, namespace
 from gpuscale.selection.ordering import count_up_to, ordinal
 from gpuscale.selection.tally import Collected, Query, Tally
 from gpuscale.summaries import Levels, interpolate
 from gpuscale.typing import Array, Counts, Floats
-
-PIECE_VALUES = 1 << 21
-"""Values that a tally sorts at once."""
 
 
 def count_present(ascending: Array) -> Counts:
@@ -68,33 +61,3 @@ def sorted_tally(ascending: Array, query: Query, places: slice | Counts) -> Tall
     values = move(ascending.take(xp.asarray(index + np.arange(len(index)))), None)
     owners = query.owners[places].repeat(sizes.sum(axis=1))
     return Tally(count, below, above, (Collected(owners, values),))
-
-
-def side_by_side(tallies: Sequence[Tally]) -> Tally:
-    """One tally from those of consecutive runs of columns."""
-    fields = [(each.count, each.below, each.above, *each.collected[0]) for each in tallies]
-    count, below, above, *collected = map(np.concatenate, zip(*fields, strict=True))
-    return Tally(count, below, above, (Collected(*collected),))
-
-
-def pieces_of(block: Array, query: Query, most_rows: int) -> list[tuple[slice, slice]]:
-    """Runs of rows to sort apart. Each is searched for every edge, so it should outnumber them."""
-    features, edges = query.edges.shape
-    rows = max(min(PIECE_VALUES // features, most_rows), 8 * edges)
-    return row_spans(block.shape[0], block.shape[2], rows)
-
-
-def device_tally(block: Array, query: Query) -> Tally:
-    """`Backend.tally` for a CuPy block."""
-    xp = namespace(block)
-
-    def tally(piece: tuple[slice, slice]) -> Tally:
-        values = block[piece[0], query.columns, piece[1]].swapaxes(0, 1)
-        ascending = values.astype(query.edges.dtype, order="C").reshape(len(values), -1)
-        if query.center is not None:
-            ascending = abs(ascending - xp.asarray(query.center[:, None]))
-        ascending.sort()
-        return sorted_tally(ascending, query, slice(None))
-
-    with beside(block):
-        return reduce(Tally.merge, map(tally, pieces_of(block, query, PIECE_VALUES)))

@@ -26,7 +26,7 @@ def weighted_quantiles(block: Array, weights: Array, levels: Levels) -> Floats:
     if levels.method != "averaged_inverted_cdf":
         raise ValueError(f"Quantiles by the {levels.method} method have no form with weights.")
     xp, features, rows = namespace(weights), block.shape[1], weights.size
-    dtype = float_for(block.dtype)
+    dtype, length = float_for(block.dtype), max(rows, len(levels.numerators))
 
     def of_group(group: slice) -> tuple[Array, ...]:
         values = move(block[:, group], home_of(weights))
@@ -34,7 +34,7 @@ def weighted_quantiles(block: Array, weights: Array, levels: Levels) -> Floats:
             columns = values.swapaxes(0, 1).astype(dtype, order="C").reshape(-1, rows)
             return _neighbours(columns, flat, unit, levels)
         columns = copy_columns(values, np.empty(values.size, dtype))
-        batches = spans(len(columns), BATCH_VALUES // rows)
+        batches = spans(len(columns), BATCH_VALUES // length)
         found = run(lambda batch: _neighbours(columns[batch], flat, unit, levels), batches)
         return tuple(map(np.concatenate, zip(*found, strict=True)))
 
@@ -42,7 +42,7 @@ def weighted_quantiles(block: Array, weights: Array, levels: Levels) -> Floats:
         flat = weights.ravel()
         # In units of a power of two, the sums keep their digits and cannot overflow.
         unit = 2.0 ** -max(math.frexp(float(flat.max()))[1], -1000)
-        width = (SPARE_BYTES + block.nbytes // 5) // (VALUE_BYTES * rows)
+        width = (SPARE_BYTES + block.nbytes // 5) // (VALUE_BYTES * length)
         found = zip(*map(of_group, spans(features, width)), strict=True)
         infinite, lower, upper = (move(xp.concatenate(each), None) for each in found)
     if infinite.any():

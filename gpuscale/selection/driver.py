@@ -28,6 +28,8 @@ FREE_EDGES = 1 << 14
 """This many edges cost nothing beside a pass, and leave less to collect."""
 EDGE_BYTES = 128
 """What an edge takes, with its tallies and their temporaries."""
+LEVEL_BYTES = 1536
+"""The least that one level of one column takes, with its edges and collected values."""
 COLLECTED_COPIES = 3
 """A collected value takes up to this many times its own size, with its owner and while sorted."""
 

@@ -11,6 +11,12 @@ JOINED_VALUES = 1 << 14
 """Collected values are joined up to this many, so that many small parts cost no more memory."""
 
 
+def as_slice(positions: Counts) -> slice | Counts:
+    """Ascending positions as a slice if they are adjacent, so that indexing copies nothing."""
+    first, last = positions[[0, -1]].tolist()
+    return slice(first, last + 1) if last - first < len(positions) else positions
+
+
 @dataclass(frozen=True)
 class Query:
     """Count the values up to each edge, and collect those in some cells.
@@ -34,9 +40,7 @@ class Query:
 
     @property
     def columns(self) -> slice | Counts:
-        """`features` as a slice where they are adjacent, so that indexing copies nothing."""
-        first, last = self.features[[0, -1]]
-        return slice(first, last + 1) if last - first < len(self.features) else self.features
+        return as_slice(self.features)
 
     @property
     def owners(self) -> np.ndarray:

@@ -1,23 +1,32 @@
 """What all sources that come in parts share. They differ only in how they `reduce`."""
 
+import math
 from functools import partial
 
 import numpy as np
 from sklearn import get_config
 
+from gpuscale.backends.cpu.selection import brackets_pay
 from gpuscale.backends.cpu.sorting import sorted_sample
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.dispatch import backend_for
-from gpuscale.selection.driver import Reader, select
+from gpuscale.selection.driver import LEVEL_BYTES, Reader, select
 from gpuscale.selection.tally import Query, Tally
 from gpuscale.sources.base import Part, S, Source
+from gpuscale.sources.gathering import Gathered, gathered_of
 from gpuscale.sources.memory import MemorySource
-from gpuscale.sources.survey import Survey, survey_of
+from gpuscale.sources.reservoir import Reservoir, reservoir_of
 from gpuscale.summaries import Extrema, Levels
-from gpuscale.typing import Floats
+from gpuscale.typing import Counts, Floats
 
 MARGIN = 5.0
 """A bracket misses less than once in a million, since a miss costs another pass over all rows."""
+SMALL_SHARE = 1 / 16
+"""Data that takes no more than this share of the budget is simply gathered."""
+SORTING_PASSES = 3
+"""Where brackets would hold too much, so many passes that gather columns still beat counting."""
+SPARSE_COPIES = 6
+"""A gathered sparse value takes so many times its size: with its column, joined and regrouped."""
 
 
 def merged(*summaries: S | None) -> S | None:
@@ -33,9 +42,19 @@ def tally_of(query: Query, part: Part) -> Tally:
     return part.backend.tally(part.unweighted_block(), query)
 
 
+def _groups(features: Counts, sizes: Counts, budget: int) -> list[Counts]:
+    """The features in the fewest runs of about equal size that fit the budget."""
+    ends = sizes[features].cumsum()
+    if not len(ends):
+        return []
+    marks = np.linspace(0, ends[-1], math.ceil(ends[-1] / budget) + 1)[1:-1]
+    return [group for group in np.split(features, ends.searchsorted(marks, "right")) if len(group)]
+
+
 class StreamedSource(Source):
     def __init__(self) -> None:
-        self._survey: Survey | None = None
+        self._reservoir: Reservoir | None = None
+        self._all_columns: Gathered | None = None
 
     def _in_memory(self, block: np.ndarray) -> Source:
         """A source of a few rows that are on the host."""
@@ -44,32 +63,54 @@ class StreamedSource(Source):
     def _require_repeatable(self) -> None:
         """Where the rows could differ from one pass to the next, make a pass to see that."""
 
-    def _surveyed(self, rows: int | None = None) -> Survey:
-        if self._survey is None or rows is not None:
-            self._survey = self.reduce(partial(survey_of, rows))
-            if self._survey.is_whole:
-                # Data that would be refused at full size is refused in a small trial too.
-                self._require_repeatable()
-        return self._survey
+    def _first_look(self) -> Reservoir:
+        self._reservoir = self._reservoir or self.reduce(partial(reservoir_of, None))
+        return self._reservoir
 
     def rows(self) -> int:
-        return self._surveyed().extrema.rows
+        return self._first_look().extrema.rows
 
     def extrema(self) -> Extrema:
-        return self._survey.extrema if self._survey else super().extrema()
+        return self._reservoir.extrema if self._reservoir else super().extrema()
 
     def survey(self, rows: int) -> tuple[Extrema, Source]:
-        survey = self._surveyed(rows)
-        return survey.extrema, self._in_memory(survey.sample[:, :, None])
+        reservoir = self._reservoir = self.reduce(partial(reservoir_of, rows))
+        if reservoir.is_whole:
+            # Data that would be refused at full size is refused in a small trial too.
+            self._require_repeatable()
+        return reservoir.extrema, self._in_memory(reservoir.sample[:, :, None])
 
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
-        survey = self._surveyed()
-        if survey.is_whole:
-            return self._in_memory(survey.sample[:, :, None]).quantiles(levels, center)
-        budget = int(get_config()["working_memory"] * 2**20) // 4
-        reader = Reader(self._tally, survey.extrema.rows, budget, MARGIN, run)
-        sample = sorted_sample(survey.sample[:, :, None], center)
-        return select(reader, np.arange(len(sample)), sample, levels, center)
+        """Each column is gathered whole or selected from, as many at once as the budget allows."""
+        reservoir = self._first_look()
+        rows, sample = reservoir.extrema.rows, reservoir.sample
+        is_sparse = (reservoir.stored < rows).any()
+        to_gather = reservoir.stored * sample.itemsize * (SPARSE_COPIES if is_sparse else 1)
+        to_select = np.full_like(to_gather, LEVEL_BYTES * len(levels.numerators))
+        # Many levels of many features may take an eighth of the data's size, to limit the passes.
+        budget = max(int(get_config()["working_memory"] * 2**20) // 4, 1)
+        budget = max(budget, min(to_select.sum(), reservoir.stored.sum() * sample.itemsize // 8))
+        sorts = self.backend_name == "cpu" and not brackets_pay(levels, len(sample), MARGIN)
+        all_fit = to_gather.sum() <= budget * (SORTING_PASSES if sorts else SMALL_SHARE)
+        gathers = all_fit | (to_gather <= to_select)
+
+        result = np.empty((len(levels.numerators), len(gathers)))
+        for group in _groups(np.flatnonzero(gathers), to_gather, budget):
+            its_center = None if center is None else center[group]
+            result[:, group] = self._gathered(group).quantiles(levels, its_center)
+        reader = Reader(self._tally, rows, budget, MARGIN, run)
+        for group in _groups(np.flatnonzero(~gathers), to_select, budget):
+            its_center = None if center is None else center[group]
+            its_sample = sorted_sample(sample.take(group, axis=1)[:, :, None], its_center)
+            result[:, group] = select(reader, group, its_sample, levels, its_center)
+        return result
+
+    def _gathered(self, features: Counts) -> Gathered:
+        gather = partial(gathered_of, features)
+        if len(features) < len(self._first_look().stored):
+            return self.reduce(gather)
+        self._all_columns = self._all_columns or self.reduce(gather)
+        return self._all_columns
 
     def _tally(self, query: Query) -> Tally:
         return self.reduce(partial(tally_of, query))

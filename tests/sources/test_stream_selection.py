@@ -1,24 +1,38 @@
 """Quantiles found in passes have the bits of those found by sorting."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from sklearn import config_context
 
-from gpuscale.backends.arrays import move
+from gpuscale.backends.arrays import move, namespace
 from gpuscale.backends.dispatch import backend_for
+from gpuscale.backends.sparse.backend import SparseBackend
+from gpuscale.backends.sparse.block import SparseBlock
+from gpuscale.backends.sparse.host import HostSparseBackend
+from gpuscale.sources import streamed
 from gpuscale.sources.base import Part
 from gpuscale.sources.pieces import cut
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.summaries import Levels, interpolate
 
 ROWS = 40_000
+SPARSE_ARRAYS = "data", "indices", "indptr"
 QUARTILES = Levels(np.array([25.0, 50.0, 75.0]), 100.0)
 MANY = Levels(np.arange(200.0), 199.0)
+
+
+@pytest.fixture
+def never_gathered(monkeypatch):
+    """Columns this short would be gathered and sorted, which leaves the passes untried."""
+    for name, value in {"SMALL_SHARE": 0, "SORTING_PASSES": 0, "LEVEL_BYTES": 1}.items():
+        monkeypatch.setattr(streamed, name, value)
 
 
 class Blocks(StreamedSource):
@@ -76,6 +90,7 @@ def hard_columns(dtype, rows=ROWS):
 @pytest.mark.parametrize("working_memory", [1024, 0.01])
 @pytest.mark.parametrize("levels", [QUARTILES, MANY], ids=["few", "many"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usefixtures("never_gathered")
 def test_hard_columns_are_exact_under_any_budget(dtype, levels, working_memory):
     X = hard_columns(dtype)
     with config_context(working_memory=working_memory):
@@ -84,6 +99,7 @@ def test_hard_columns_are_exact_under_any_budget(dtype, levels, working_memory):
 
 @pytest.mark.parametrize("working_memory", [1024, 0.01])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usefixtures("never_gathered")
 def test_distances_from_a_center_are_exact(dtype, working_memory):
     X = hard_columns(dtype)
     center = by_sorting(X, QUARTILES)[0]
@@ -94,12 +110,14 @@ def test_distances_from_a_center_are_exact(dtype, working_memory):
 
 
 @pytest.mark.parametrize("levels", [QUARTILES, MANY], ids=["few", "many"])
+@pytest.mark.usefixtures("never_gathered")
 def test_device_blocks_are_exact(cupy, levels):
     X = hard_columns(np.float32, 17_000)
     source = split(X, 2, gpu=0)
     assert_array_equal(source.quantiles(levels), by_sorting(X, levels))
 
 
+@pytest.mark.usefixtures("never_gathered")
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     values=st.lists(st.floats(allow_infinity=False, width=32), min_size=1, max_size=300),
@@ -113,16 +131,18 @@ def test_any_values_at_any_levels(values, percents, parts):
         assert_array_equal(split(X, parts).quantiles(levels), by_sorting(X, levels))
 
 
+@pytest.mark.usefixtures("never_gathered")
 def test_a_misleading_sample_costs_passes_but_not_the_answer():
     X = np.random.default_rng(0).normal(size=(ROWS, 2))
     source = split(X)
     source.rows()
-    source._survey.sample[:] += 50
+    source._reservoir.sample[:] += 50
     with config_context(working_memory=0.1):
         assert_array_equal(source.quantiles(QUARTILES), by_sorting(X, QUARTILES))
     assert source.passes > 3
 
 
+@pytest.mark.usefixtures("never_gathered")
 def test_memory_does_not_grow_with_the_rows():
     def measure(blocks):
         source = Blocks(
@@ -136,6 +156,75 @@ def test_memory_does_not_grow_with_the_rows():
         return peak
 
     assert measure(40) < 1.2 * measure(4)
+
+
+@pytest.mark.parametrize("working_memory", [1024, 2])
+@pytest.mark.parametrize("centered", [False, True])
+def test_gathered_columns_of_mixed_dtypes_are_exact(device, centered, working_memory):
+    X = hard_columns(np.float32, 9000)
+    center = by_sorting(X, QUARTILES)[0] if centered else None
+    blocks = [X[:4000, :, None], X[4000:].T[None].astype(np.float64)]
+    source = Blocks(lambda: blocks, 0 if device == "cuda" else None)
+    with config_context(working_memory=working_memory):
+        found = source.quantiles(MANY, center)
+    assert_array_equal(found, by_sorting(abs(X - center) if centered else X, MANY))
+    assert source.passes == (2 if working_memory == 1024 else 3)
+
+
+def test_few_levels_of_long_columns_take_a_sample_and_one_pass_each():
+    X = np.random.default_rng(0).normal(size=(400_000, 3))
+    source, levels = split(X), Levels(np.arange(5.0), 4)
+    with config_context(working_memory=32):
+        found = source.quantiles(levels)
+        assert source.passes == 2
+        deviations = source.quantiles(levels, found[2])
+    assert source.passes == 3
+    assert_array_equal(found, by_sorting(X, levels))
+    assert_array_equal(deviations, by_sorting(abs(X - found[2]), levels))
+
+
+def sparse_table(rows):
+    """Columns from empty to full, around zero, with NaN and with stored zeros."""
+    random = np.random.default_rng(0)
+    X = random.normal(0.5, 1, (rows, 9)).astype(np.float32).round(3)
+    X[::7, 5] = np.nan
+    stored = random.random(X.shape) < [0, 0.001, 0.2, 0.5, 0.6, 0.7, 0.98, 1, 0.01]
+    return sp.csr_array((X[stored], stored.nonzero()), shape=X.shape), stored
+
+
+class SparseBlocks(Blocks):
+    def reduce(self, op):
+        dense, total = backend_for(self.gpu), None
+        for number, block in enumerate(self.blocks()):
+            if isinstance(block, np.ndarray):
+                part = Part(dense, move(block, self.gpu))
+            else:
+                arrays = {name: move(getattr(block, name), self.gpu) for name in SPARSE_ARRAYS}
+                moved = replace(block, xp=namespace(arrays["data"]), **arrays)
+                part = Part(
+                    (HostSparseBackend if self.gpu is None else SparseBackend)(dense), moved
+                )
+            total = merged(total, op(replace(part, position=(number,))))
+        return total
+
+
+@pytest.mark.parametrize("zeros_count", [True, False])
+@pytest.mark.parametrize("working_memory", [1024, 0.2, 0.01])
+def test_sparse_parts_beside_dense_ones_are_exact(device, working_memory, zeros_count):
+    X, stored = sparse_table(6000)
+    dense = np.where(stored | zeros_count, X.toarray(), np.nan)
+    dense[:, 0] = 0
+    blocks = [dense[5000:, :, None]]
+    for part in X[:2000], X[2000:5000].tocsc(), sp.csr_array((3, 9), dtype="f4"):
+        arrays = (getattr(part, name) for name in SPARSE_ARRAYS)
+        blocks.append(SparseBlock(np, *arrays, part.shape, part.format == "csr", zeros_count))
+    dense = np.vstack([dense, np.zeros((3 * zeros_count, 9))])
+    source = SparseBlocks(lambda: blocks, 0 if device == "cuda" else None)
+    center = np.linspace(-1, 1, 9)
+    with config_context(working_memory=working_memory):
+        assert_array_equal(source.quantiles(QUARTILES), by_sorting(dense, QUARTILES))
+        found = source.quantiles(QUARTILES, center)
+    assert_array_equal(found, by_sorting(abs(dense - center), QUARTILES))
 
 
 def test_the_sample_is_even_and_repeats():

@@ -159,7 +159,7 @@ def test_ignoring_implicit_zeros_keeps_explicit_ones():
 
 @pytest.mark.parametrize("ignore", [False, True])
 def test_subsample_loses_no_detail(ignore):
-    X = sp.random_array((40_000, 1), density=0.02, rng=0)
+    X = sp.random_array((40_000, 1), density=0.02, random_state=0)
     options = {"n_quantiles": 200, "ignore_implicit_zeros": ignore}
     drawn = gs.QuantileTransformer(subsample=200, random_state=0, **options).fit(X)
     exact = preprocessing.QuantileTransformer(subsample=None, **options).fit(X)

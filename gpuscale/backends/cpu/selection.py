@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuscale.backends.cpu.extrema import extrema
-from gpuscale.backends.cpu.sorting import ranked_dtype, sorted_sample, visit_sorted
+from gpuscale.backends.cpu.sorting import BATCH_VALUES, ranked_dtype, sorted_sample, visit_sorted
 from gpuscale.backends.cpu.tally import MOST_BRACKETS, tally
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.cpu.tiles import TILE, arrange, spans, take_rows
@@ -29,10 +29,15 @@ def quantiles(block: np.ndarray, levels: Levels, center: Floats | None) -> Float
     in_passes = rows * ranked_dtype(block, center).itemsize > budget or (
         rows >= BRACKETED_ROWS
         and block.size >= BRACKETED_VALUES
-        and len(bracketed(levels)) <= MOST_BRACKETS
-        and bracket_share(levels, _sample_size(rows), MARGIN) <= BRACKETED_SHARE
+        and brackets_pay(levels, _sample_size(rows), MARGIN)
     )
     return (select_in_passes if in_passes else select_by_sorting)(block, levels, center, budget)
+
+
+def brackets_pay(levels: Levels, sampled: int, margin: float) -> bool:
+    """Whether collecting brackets, laid from a sample of that size, is faster than sorting."""
+    is_few = len(bracketed(levels)) <= MOST_BRACKETS
+    return is_few and bracket_share(levels, sampled, margin) <= BRACKETED_SHARE
 
 
 def select_by_sorting(
@@ -41,7 +46,9 @@ def select_by_sorting(
     result = np.empty((len(levels.numerators), block.shape[1]))
 
     def pick(features: slice, ascending: np.ndarray) -> bool:
-        result[:, features] = sorted_quantiles(ascending, levels)
+        # The levels may far outnumber the rows, and each takes several temporaries.
+        for some in spans(len(ascending), BATCH_VALUES // len(result)):
+            result[:, features][:, some] = sorted_quantiles(ascending[some], levels)
         largest = ascending[np.arange(len(ascending)), count_present(ascending) - 1]
         return bool(np.isinf([ascending[:, 0], largest]).any())
 

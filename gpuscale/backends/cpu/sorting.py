@@ -52,6 +52,14 @@ def copy_columns(block: np.ndarray, memory: np.ndarray) -> np.ndarray:
     return columns.reshape(features, -1)
 
 
+def sort_rows(columns: np.ndarray, center: Floats | None) -> None:
+    """Turn each row into its sorted x or |x - center|."""
+    if center is not None:
+        columns -= center[:, None]
+        np.abs(columns, out=columns)
+    columns.sort()
+
+
 def visit_sorted(
     visit: Callable[[slice, np.ndarray], R],
     block: np.ndarray,
@@ -73,10 +81,7 @@ def visit_sorted(
         def sort(batch: slice) -> R:
             columns = copied[batch]
             some = slice(group.start + batch.start, group.start + batch.stop)
-            if center is not None:
-                columns -= center[some, None]
-                np.abs(columns, out=columns)
-            columns.sort()
+            sort_rows(columns, None if center is None else center[some])
             return visit(some, columns)
 
         return run(sort, spans(len(copied), batch_width))

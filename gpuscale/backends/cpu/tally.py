@@ -17,11 +17,15 @@ from gpuscale.backends.cpu.tiles import (
     arrange,
     merge_strips,
     packed,
+    row_spans,
     run_strips,
 )
-from gpuscale.backends.sorted_columns import PIECE_VALUES, pieces_of, side_by_side, sorted_tally
+from gpuscale.backends.sorted_columns import sorted_tally
 from gpuscale.selection.tally import Collected, Query, Tally
+from gpuscale.typing import Array
 
+PIECE_VALUES = 1 << 21
+"""Values that are sorted at once."""
 MOST_BRACKETS = 8
 """With more brackets than this, sorting is faster than comparing."""
 
@@ -33,13 +37,23 @@ def tally(block: np.ndarray, query: Query) -> Tally:
     return _by_sorting(block, query)
 
 
+def pieces_of(block: Array, query: Query, most_rows: int) -> list[tuple[slice, slice]]:
+    """Runs of rows to sort apart. Each is searched for every edge, so it should outnumber them."""
+    features, edges = query.edges.shape
+    rows = max(min(PIECE_VALUES // features, most_rows), 8 * edges)
+    return row_spans(block.shape[0], block.shape[2], rows)
+
+
 def _by_sorting(block: np.ndarray, query: Query) -> Tally:
     def visit(features: slice, ascending: np.ndarray) -> Tally:
         return sorted_tally(ascending, query, features)
 
     def of_piece(piece: tuple[slice, slice]) -> Tally:
         values, dtype = block[piece[0], query.columns, piece[1]], query.edges.dtype
-        return side_by_side(visit_sorted(visit, values, query.center, dtype, 8 * PIECE_VALUES))
+        runs = visit_sorted(visit, values, query.center, dtype, 8 * PIECE_VALUES)
+        fields = [(each.count, each.below, each.above, *each.collected[0]) for each in runs]
+        count, below, above, *collected = map(np.concatenate, zip(*fields, strict=True))
+        return Tally(count, below, above, (Collected(*collected),))
 
     # Threads share out the columns of a piece, or the pieces where the columns are too few.
     pieces = pieces_of(block, query, LARGE_TILE)

@@ -9,7 +9,7 @@ from gpuscale.backends.cuda.kernels import kernel
 from gpuscale.backends.cuda.layout import element_strides
 from gpuscale.backends.cuda.map_kernels import KERNELS
 from gpuscale.backends.cuda.mapping import CudaMapper
-from gpuscale.backends.sorted_columns import device_tally
+from gpuscale.backends.cuda.tally import tally
 from gpuscale.maps import Map
 from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
@@ -37,7 +37,8 @@ class CudaBackend(Backend):
             return selection.quantiles(block, levels, center)
 
     def tally(self, block: Array, query: Query) -> Tally:
-        return device_tally(block, query)
+        with block.device:
+            return tally(block, query)
 
     def take_rows(self, block: Array, rows: Counts) -> Array:
         _, features, inner = block.shape

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuscale.backends.arrays import move
 from gpuscale.backends.base import Backend
-from gpuscale.backends.sorted_columns import sorted_quantiles
+from gpuscale.backends.sorted_columns import sorted_quantiles, sorted_tally
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.backends.sparse.columns import padded_moments, summable_parts, with_zeros
 from gpuscale.backends.sparse.groups import Padding, similar_lines
@@ -17,7 +17,7 @@ from gpuscale.backends.sparse.mapping import LookupMapper, PointwiseMapper, RowM
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import Map
-from gpuscale.selection.tally import Query
+from gpuscale.selection.tally import Collected, Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe
 from gpuscale.typing import Array, Counts, Floats
 
@@ -47,7 +47,7 @@ class SparseBackend(Backend):
     def each_group(
         self, function: Callable[[Padding], R], block: SparseBlock, overhead: int = 0
     ) -> list[R]:
-        groups = similar_lines(block.xp, block.indptr, self.entries, overhead)
+        groups = similar_lines(block.xp, block.xp.diff(block.indptr), self.entries, overhead)
         return self.each(lambda lines: function(Padding(block.xp, block.indptr, lines)), groups)
 
     def with_own_structure(self, block: SparseBlock) -> SparseBlock:
@@ -131,14 +131,39 @@ class SparseBackend(Backend):
         self.each_group(find, block, overhead=len(quantiles))
         return quantiles
 
-    def tally(self, block: SparseBlock, query: Query) -> NoReturn:
-        raise TypeError("Sparse batches are made dense for selection.")
+    def tally(self, block: SparseBlock, query: Query) -> Tally:
+        block, xp, dtype = block.compressed(by_rows=False), block.xp, query.edges.dtype
+        lengths = xp.diff(block.indptr)[xp.asarray(query.features)]
+        # The tally of no values, which the columns that store some then overwrite.
+        stored = _tally_of_zeros(np.zeros_like(query.features), query)
+
+        def find(places: Array) -> Collected:
+            padding = Padding(xp, block.indptr, xp.asarray(query.features)[places])
+            values, places = padding.gather(block.data, np.nan).astype(dtype), move(places, None)
+            if query.center is not None:
+                values = abs(values - xp.asarray(query.center[places])[:, None])
+            found = sorted_tally(xp.sort(values, axis=1), query, places)
+            stored.count[places] = found.count
+            stored.below[places], stored.above[places] = found.below, found.above
+            return found.collected[0]
+
+        groups = similar_lines(xp, lengths, self.entries, query.edges.shape[1])
+        zeros = _tally_of_zeros(_zero_counts(block)[query.features], query)
+        return replace(stored, collected=tuple(self.each(find, groups))).merge(zeros)
 
     def power_sums(self, block: SparseBlock, probe: PowerProbe) -> NoReturn:
         raise TypeError("A power transform needs dense data.")
 
-    def take_rows(self, block: SparseBlock, rows: Counts) -> NoReturn:
-        raise TypeError("Rows are not drawn from sparse data.")
+    def take_rows(self, block: SparseBlock, rows: Counts) -> Array:
+        """A dense block, with NaN for the zeros that do not count."""
+        block, xp = block.compressed(by_rows=True), block.xp
+        dense = xp.full(
+            (len(rows), block.shape[1]), 0 if block.zeros_count else np.nan, block.dtype
+        )
+        padding = Padding(xp, block.indptr, xp.asarray(rows))
+        entries = padding.positions[padding.stored]
+        dense[padding.stored.nonzero()[0], block.indices[entries]] = block.data[entries]
+        return dense[:, :, None]
 
     def check(self, map: Map, block: SparseBlock) -> None:
         if not len(block.data):
@@ -153,7 +178,14 @@ class SparseBackend(Backend):
         self.check(Map(), block)
 
 
+def _tally_of_zeros(times: Counts, query: Query) -> Tally:
+    at_zero = np.zeros(len(times), query.edges.dtype) if query.center is None else abs(query.center)
+    once = sorted_tally(np.where(times > 0, at_zero, np.nan)[:, None], query, slice(None))
+    ((owners, values),) = once.collected
+    collected = Collected(owners.repeat(times[owners]), values.repeat(times[owners]))
+    return replace(once, count=once.count * times[:, None], collected=(collected,))
+
+
 def _zero_counts(block: SparseBlock) -> Counts:
     """How many zeros that are not stored count in each column of a CSC block."""
-    lengths = np.diff(move(block.indptr, None)).astype(np.int64)
-    return (block.shape[0] - lengths) * block.zeros_count
+    return (block.shape[0] - block.column_lengths()) * block.zeros_count

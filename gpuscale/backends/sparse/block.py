@@ -12,7 +12,7 @@ import scipy.sparse
 
 from gpuscale.backends.arrays import move
 from gpuscale.backends.sparse.groups import Padding, similar_lines
-from gpuscale.typing import Array
+from gpuscale.typing import Array, Counts
 
 Run = tuple[int, int]
 """Consecutive lines: the first, and the one after the last."""
@@ -49,6 +49,15 @@ class SparseBlock:
         """Each entry's row and column."""
         lines = self.per_entry(self.xp.arange(len(self), dtype=self.indices.dtype))
         return (lines, self.indices) if self.by_rows else (self.indices, lines)
+
+    def column_lengths(self) -> Counts:
+        """How many values each column stores."""
+        if not self.by_rows:
+            return np.diff(move(self.indptr, None)).astype(np.int64)
+        if not len(self.indices):  # CuPy cannot count nothing.
+            return np.zeros(self.shape[1], np.int64)
+        lengths: Counts = move(self.xp.bincount(self.indices, minlength=self.shape[1]), None)
+        return lengths
 
     def compressed(self, by_rows: bool) -> "SparseBlock":
         """The same matrix as CSR or as CSC."""
@@ -107,7 +116,7 @@ def from_entries(
         edge = xp.ones(1, bool)
         bounds = xp.flatnonzero(xp.concatenate([edge, ~repeated, edge]))
         sums = xp.empty(len(bounds) - 1, data.dtype)
-        for group in similar_lines(xp, bounds, len(data)):
+        for group in similar_lines(xp, xp.diff(bounds), len(data)):
             sums[group] = Padding(xp, bounds, group).gather(data, 0).sum(axis=1).astype(data.dtype)
         keys, data = keys[bounds[:-1]], sums
     index = np.int64 if len(keys) >= 2**31 else indices.dtype

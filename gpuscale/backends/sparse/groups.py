@@ -5,12 +5,11 @@ from typing import Any
 from gpuscale.typing import Array
 
 
-def similar_lines(xp: Any, indptr: Array, entries: int, overhead: int = 0) -> list[Array]:
+def similar_lines(xp: Any, lengths: Array, entries: int, overhead: int = 0) -> list[Array]:
     """Every non-empty line once, in groups whose lengths differ by less than a factor of two.
 
     A group holds about `entries`, if each line counts `overhead` more than its length.
     """
-    lengths = xp.diff(indptr)
     groups, longest, shorter = [], int(lengths.max()), 0
     while shorter < longest:
         width = min(2 * shorter + 1, longest)
