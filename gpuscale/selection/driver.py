@@ -43,8 +43,8 @@ class Reader:
     rows: int
     budget: int
     """Bytes for edges and collected values."""
-    margin: float
-    """Standard errors on each side of a level: more where a missed bracket costs more."""
+    margin: float | None
+    """Standard errors from a level to the ends of its bracket; None to always count first."""
     each: Callable[[Callable[[int], None], Sequence[int]], Any]
     """Calls a function on every item, in threads."""
 
@@ -69,10 +69,10 @@ def select(
     """
     selection = _Selection(reader, features, levels, center, sample.dtype)
     shares = levels.numerators / levels.denominator
-    values, sampled = reader.rows * len(features), sample.shape[1]
+    values, sampled, margin = reader.rows * len(features), sample.shape[1], reader.margin
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-        if values * bracket_share(levels, sampled, reader.margin) <= selection.most_collected:
-            selection.make_pass(lay.brackets(sample, bracketed(levels), reader.margin))
+        if margin and values * bracket_share(levels, sampled, margin) <= selection.most_collected:
+            selection.make_pass(lay.brackets(sample, bracketed(levels), margin))
         else:
             under_grids = values * len(shares) * float(lay.grid_width(shares, sampled))
             cuts = selection.cuts(under_grids, passes=2 if len(shares) >= MANY_LEVELS else 1)

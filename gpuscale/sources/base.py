@@ -59,6 +59,9 @@ def power_sums_of(probe: PowerProbe, part: Part) -> PowerSums:
 class Source(ABC):
     """Scalers ask only this of their data."""
 
+    epsilon: Floats | float = float(np.finfo(np.float64).eps)
+    """Of the dtype that the values, or each column's, are stored in; known after the first pass."""
+
     @property
     @abstractmethod
     def backend_name(self) -> Literal["cpu", "cuda"]:

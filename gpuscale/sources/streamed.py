@@ -19,8 +19,8 @@ from gpuscale.sources.reservoir import Reservoir, reservoir_of
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Counts, Floats
 
-MARGIN = 5.0
-"""A bracket misses less than once in a million, since a miss costs another pass over all rows."""
+MARGIN = 4.5
+"""A bracket misses about once in 150,000, since a miss costs another pass over all rows."""
 SMALL_SHARE = 1 / 16
 """Data that takes no more than this share of the budget is simply gathered."""
 SORTING_PASSES = 3
@@ -52,7 +52,8 @@ def _groups(features: Counts, sizes: Counts, budget: int) -> list[Counts]:
 
 
 class StreamedSource(Source):
-    def __init__(self) -> None:
+    def __init__(self, in_one_process: bool = False) -> None:
+        self._in_one_process = in_one_process
         self._reservoir: Reservoir | None = None
         self._all_columns: Gathered | None = None
 
@@ -90,7 +91,9 @@ class StreamedSource(Source):
         # Many levels of many features may take an eighth of the data's size, to limit the passes.
         budget = max(int(get_config()["working_memory"] * 2**20) // 4, 1)
         budget = max(budget, min(to_select.sum(), reservoir.stored.sum() * sample.itemsize // 8))
-        sorts = self.backend_name == "cpu" and not brackets_pay(levels, len(sample), MARGIN)
+        # Between processes, or from a GPU, another pass costs less than sending many values.
+        is_near = self._in_one_process and self.backend_name == "cpu"
+        sorts = is_near and not brackets_pay(levels, len(sample), MARGIN)
         all_fit = to_gather.sum() <= budget * (SORTING_PASSES if sorts else SMALL_SHARE)
         gathers = all_fit | (to_gather <= to_select)
 
@@ -98,7 +101,7 @@ class StreamedSource(Source):
         for group in _groups(np.flatnonzero(gathers), to_gather, budget):
             its_center = None if center is None else center[group]
             result[:, group] = self._gathered(group).quantiles(levels, its_center)
-        reader = Reader(self._tally, rows, budget, MARGIN, run)
+        reader = Reader(self._tally, rows, budget, MARGIN if is_near else None, run)
         for group in _groups(np.flatnonzero(~gathers), to_select, budget):
             its_center = None if center is None else center[group]
             its_sample = sorted_sample(sample.take(group, axis=1)[:, :, None], its_center)

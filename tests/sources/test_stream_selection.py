@@ -37,7 +37,7 @@ def never_gathered(monkeypatch):
 
 class Blocks(StreamedSource):
     def __init__(self, blocks, gpu=None):
-        super().__init__()
+        super().__init__(in_one_process=True)
         self.blocks, self.gpu, self.passes = blocks, gpu, 0
 
     @property
