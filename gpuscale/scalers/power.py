@@ -165,7 +165,9 @@ class PowerTransformer(Scaler):
     def _fit_columns(self, source: Source, columns: slice, features: int | None) -> dict[str, Any]:
         """The source holds these columns of so many features, or all of an unknown number."""
         searches = not self._fits_in_one_pass()
-        extrema, sample = source.survey(SAMPLE_ROWS) if searches else (source.extrema(), source)
+        extrema, sample = (
+            source.extrema_and_sample(SAMPLE_ROWS) if searches else (source.extrema(), source)
+        )
         lambdas = None
         if self.lambdas is not None:
             lambdas = self._given_lambdas(features or len(extrema.minimum))[columns]

@@ -79,7 +79,7 @@ class Source(ABC):
         """
 
     @abstractmethod
-    def survey(self, rows: int) -> tuple[Extrema, "Source"]:
+    def extrema_and_sample(self, rows: int) -> tuple[Extrema, "Source"]:
         """One pass: the extrema, and up to about `rows` evenly drawn rows in memory.
 
         The draw is repeatable. A source of no more rows than that may return itself.

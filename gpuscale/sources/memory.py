@@ -66,7 +66,7 @@ class MemorySource(Source):
             return self
         return self._taking(np.sort(sample_without_replacement(rows, needed, random_state=random)))
 
-    def survey(self, rows: int) -> tuple[Extrema, Source]:
+    def extrema_and_sample(self, rows: int) -> tuple[Extrema, Source]:
         extrema = self.extrema()
         total = extrema.rows
         copied = affordable_rows(rows, len(extrema.minimum), total)

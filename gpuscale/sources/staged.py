@@ -119,8 +119,8 @@ class PooledSource(Source):
     def subsample(self, values: int, random: np.random.RandomState) -> Source:
         return self._pooled(self._ask(lambda source: source.subsample(values, random)))
 
-    def survey(self, rows: int) -> tuple[Extrema, Source]:
-        extrema, sample = self._ask(lambda source: source.survey(rows))
+    def extrema_and_sample(self, rows: int) -> tuple[Extrema, Source]:
+        extrema, sample = self._ask(lambda source: source.extrema_and_sample(rows))
         return extrema, self._pooled(sample)
 
     def column_groups(self, features: int) -> list[tuple[slice, Source]]:

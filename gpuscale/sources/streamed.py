@@ -74,7 +74,7 @@ class StreamedSource(Source):
     def extrema(self) -> Extrema:
         return self._reservoir.extrema if self._reservoir else super().extrema()
 
-    def survey(self, rows: int) -> tuple[Extrema, Source]:
+    def extrema_and_sample(self, rows: int) -> tuple[Extrema, Source]:
         reservoir = self._reservoir = self.reduce(partial(reservoir_of, rows))
         if reservoir.is_whole:
             # Data that would be refused at full size is refused in a small trial too.

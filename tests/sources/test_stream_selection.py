@@ -230,7 +230,9 @@ def test_sparse_parts_beside_dense_ones_are_exact(device, working_memory, zeros_
 def test_the_sample_is_even_and_repeats():
     X = np.arange(100_000.0)[:, None]
     uneven = np.split(X[:, :, None], [10, 1000, 90_000])
-    first, second = (Blocks(lambda: uneven).survey(4000)[1].part.block.ravel() for _ in range(2))
+    first, second = (
+        Blocks(lambda: uneven).extrema_and_sample(4000)[1].part.block.ravel() for _ in range(2)
+    )
     assert_array_equal(first, second)
     assert len(np.unique(first)) == 4000
     assert np.abs(np.sort(first) / 100_000 - np.linspace(0, 1, 4000)).max() < 0.03
@@ -238,7 +240,7 @@ def test_the_sample_is_even_and_repeats():
 
 def test_identical_parts_draw_different_rows():
     block = np.arange(1000.0)[:, None, None]
-    sample = Blocks(lambda: [block] * 200).survey(200)[1].part.block
+    sample = Blocks(lambda: [block] * 200).extrema_and_sample(200)[1].part.block
     assert len(np.unique(sample)) > 150
 
 
