@@ -1,6 +1,7 @@
 """A fitted scaler as plain data. One file a map: its parameters, table, formulas and kernel."""
 
 from gpuscale.maps.affine import Affine
+from gpuscale.maps.asinh import Asinh
 from gpuscale.maps.base import Map
 from gpuscale.maps.log import Log
 from gpuscale.maps.log_axis import unit_anchor
@@ -12,6 +13,7 @@ from gpuscale.maps.unit_norm import UnitNorm
 __all__ = [
     "NORMAL_LIMIT",
     "Affine",
+    "Asinh",
     "Log",
     "Map",
     "Pointwise",
