@@ -40,7 +40,7 @@ class Pointwise(Map):
     def rows(self) -> dict[str, Floats]:
         """The table without the bounds, in the order of the enum in `header`."""
         width = getattr(self, self.per_feature[0]).shape
-        rows = {name: np.asarray(getattr(self, name), FLOAT64) for name in self.per_feature}
+        rows = {name: np.asarray(getattr(self, name), FLOAT64, "C") for name in self.per_feature}
         full = {name: row if row.ndim else np.full(width, row) for name, row in rows.items()}
         return full | {name: np.array(getattr(self, name), FLOAT64) for name in self.scalars}
 

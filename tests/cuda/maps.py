@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuscale.maps import Affine, Log, Power, Quantile, UnitNorm
+from gpuscale.maps import Affine, Asinh, Log, Power, Quantile, UnitNorm
 
 
 def _spread(features, low, high):
@@ -43,6 +43,8 @@ MAPS = {
     "log": lambda features: Log(_spread(features, 0, 2), 1 / np.log(10)),
     "box-cox": lambda features: _power(features, 1),
     "yeo-johnson": lambda features: _power(features, 2),
+    "asinh": lambda features: Asinh(_spread(features, 0.5, 150)),
+    "soft": lambda features: _affine(features, soft_clip=2.5),
     "uniform": quantile,
     "normal": lambda features: quantile(features, normal=True),
     "l1": lambda _: UnitNorm("l1"),
