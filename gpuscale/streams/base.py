@@ -1,6 +1,7 @@
 """What all streams share. They differ only in how they run a pass over their batches."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, Literal
 
 from gpuscale.costs import Cost
@@ -23,6 +24,7 @@ class Stream(Data):
     def set_schema(self, schema: Schema) -> None:
         self.n_features, self.names = schema.n_features, schema.names
         self.frame_columns = schema.frame_columns
+        self.options = replace(self.options, columns=schema.columns)
         self.is_vector, self.is_sparse = schema.is_vector, schema.is_sparse
 
     def source(self, cost: Cost, sample_weight: Any = None) -> Source:
@@ -54,7 +56,7 @@ class _BatchSource(StreamedSource):
         if result is None or result.schema is None:
             raise ValueError("Found data with 0 sample(s) while a minimum of 1 is required.")
         if first is None:
-            self._first = result
+            self._first, self.epsilon = result, result.schema.epsilon
             self._stream.set_schema(result.schema)
             require_resolution(result.schema.suspects)
         elif result.checksum != first.checksum:

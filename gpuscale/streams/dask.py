@@ -14,7 +14,7 @@ from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.dense import feature_axis
 from gpuscale.maps import Map
 from gpuscale.streams.partitioned import Partitioned, PartitionTransform
-from gpuscale.streams.passes import Pass, PassResult, is_empty
+from gpuscale.streams.passes import Pass, PassResult
 from gpuscale.streams.task_tree import TaskTree
 
 BLOCK_VALUES = 1 << 25
@@ -41,10 +41,10 @@ class _Dask(Partitioned):
 
 class DaskArray(_Dask):
     def __init__(self, original: Any, options: InputOptions) -> None:
-        self._axis = axis = feature_axis(original.ndim, options.channel_axis, options.estimator)
-        self._rows = original
+        self._rows, self._axis = original, 1
         shape = [int(size != 0) for size in original.shape]
-        if original.ndim > 1:
+        if original.ndim > 1 and not options.one_feature:
+            self._axis = axis = feature_axis(original.ndim, options.channel_axis, options.estimator)
             shape[axis] = original.shape[axis]
             if math.isnan(shape[axis]):
                 raise ValueError("The number of features is unknown: call X.compute_chunk_sizes().")
@@ -77,7 +77,7 @@ class DaskArray(_Dask):
 
 
 def _scale_block(transform: PartitionTransform, meta: Any, block: Any) -> Any:
-    if is_empty(block, transform.options):
+    if not block.size:
         return np.empty_like(meta, shape=block.shape)
     return transform(block).astype(meta.dtype, copy=False)
 

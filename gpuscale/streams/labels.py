@@ -77,21 +77,28 @@ def _names(value: Any) -> set[Any] | None:
     return None
 
 
-def _feature_axis(ndim: int, options: InputOptions) -> int:
-    return (1 if options.channel_axis is None else options.channel_axis) % ndim
+def features_at(array: Any, options: InputOptions) -> int:
+    """The axis of the features. A `channel_axis` that is not among the axes is for the reader."""
+    axis, dimensions = options.channel_axis, getattr(array, "dims", ())
+    if isinstance(axis, str):
+        axis = dimensions.index(axis) if axis in dimensions else None
+    return int(1 if axis is None else axis) % len(array.shape)
 
 
 def _may_be_features(other: Any, first: Any, options: InputOptions) -> bool:
     """Whether `other` could be read as a batch with the features of `first`."""
     names, other_names = _names(first), _names(other)
     if names is not None and other_names is not None:
+        if isinstance(first, Mapping):  # Records may each lack some keys.
+            return not names.isdisjoint(other_names)
         chosen = options.columns if isinstance(options.columns, tuple) else None
         return set(chosen) <= other_names if chosen else names == other_names
     shape, other_shape = _shape(first), _shape(other)
     if not is_array(other) or isinstance(first, Mapping) or len(shape) != len(other_shape):
         return False
-    axis = _feature_axis(len(shape), options) if len(shape) > 1 else None
-    return axis is None or shape[axis] == other_shape[axis]
+    if len(shape) < 2:
+        return True
+    return shape[features_at(first, options)] == other_shape[features_at(other, options)]
 
 
 def _is_unlike(other: Any, first: Any, options: InputOptions, is_pair: bool) -> bool:
@@ -99,7 +106,7 @@ def _is_unlike(other: Any, first: Any, options: InputOptions, is_pair: bool) -> 
     shape, other_shape = _shape(first), _shape(other)
     if len(shape) < 2 or _names(other) is not None:
         return False
-    samples = int(_feature_axis(len(shape), options) == 0)
+    samples = int(features_at(first, options) == 0)
     if shape[samples] != other_shape[samples]:
         return False
     is_mask = _is_float(first) and not _is_float(other)

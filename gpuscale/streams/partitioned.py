@@ -32,10 +32,13 @@ class Partitioned(Stream):
 
     def __init__(self, original: Any, options: InputOptions, example: Any) -> None:
         self._example = read(example, replace(options, device="cpu"))
-        # The example has settled which columns a selector picks.
-        super().__init__(original, replace(options, columns=self._example.options.columns))
+        super().__init__(original, options)
         self.is_series = self._example.is_series
         super().set_schema(Schema.of(self._example, {}))
+
+    @property
+    def width(self) -> int:
+        return self._example.width
 
     def set_schema(self, schema: Schema) -> None:
         if schema.n_features != self.n_features:

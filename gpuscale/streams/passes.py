@@ -22,6 +22,7 @@ from gpuscale.sources.pieces import row_count
 from gpuscale.sources.streamed import merged
 from gpuscale.streams.checksum import MODULUS, checksum
 from gpuscale.streams.joining import DenseBuffer, SparseBuffer, kind_of, size_of
+from gpuscale.streams.labels import features_at
 from gpuscale.streams.schema import Schema
 from gpuscale.typing import Array
 
@@ -37,11 +38,18 @@ def is_empty(batch: Any, options: InputOptions) -> bool:
     if hasattr(batch, "__dask_graph__") and batch.__dask_graph__() is not None:
         return False  # Its shape is lazy too, and its reader refuses it.
     if not hasattr(batch, "shape"):
-        return isinstance(batch, Sized) and not len(batch)
+        columns = batch.values() if isinstance(batch, Mapping) else [batch]
+        return all(
+            is_empty(c, options) if hasattr(c, "shape") else _has_no_items(c) for c in columns
+        )
     sizes = list(batch.shape)
     if len(sizes) > 1:
-        del sizes[(1 if options.channel_axis is None else options.channel_axis) % len(sizes)]
+        del sizes[features_at(batch, options)]
     return 0 in sizes
+
+
+def _has_no_items(value: Any) -> bool:
+    return isinstance(value, Sized) and not isinstance(value, str) and not len(value)
 
 
 @dataclass(frozen=True)
@@ -123,20 +131,13 @@ class _Reducer:
         # Reading a batch of a few hundred rows takes many times as long as copying it.
         if is_matrix and self._matrices and self._matrices.append_matrix(batch):
             return
-        if isinstance(batch, Mapping):
-            raise TypeError(
-                f"A batch is a mapping with the keys {list(batch)}. Pick the one to scale: "
-                "fit_batches(lambda: (batch[key] for batch in loader))."
-            )
         if is_empty(batch, self._options):
             return
         self._matrices = None
         data = self._read(batch)
         with data.scope():
             is_dense = isinstance(data, Dense)
-            block = (
-                data.as_block(data.array) if is_dense else data.source(self._pass.cost).part.block
-            )
+            block = data.feature_block() if is_dense else data.source(self._pass.cost).part.block
         if not is_dense and not self._options.one_pass:
             for run in data.dense_runs(JOINED_VALUES // 2):
                 self._reduce(run, data)
@@ -149,7 +150,7 @@ class _Reducer:
             self._reduce(block, data)
             return
         buffer = self._join(block, data, capacity)
-        if is_matrix and data.axis == 1 and not self._schema.suspects:
+        if is_matrix and data.axis == 1 and not data.positions and not self._schema.suspects:
             self._matrices = buffer
 
     def finish(self) -> PassResult | None:
@@ -158,6 +159,8 @@ class _Reducer:
 
     def _read(self, batch: Any) -> Data:
         data = self.latest = read(batch, self._options)
+        if callable(self._options.columns):  # A selector picks once, from the first batch.
+            self._options = replace(self._options, columns=data.options.columns)
         if data.is_vector and not (data.is_series or self._pass.takes_vectors):
             raise ValueError(
                 "A batch is a 1D array, which may be one row or one feature. Reshape it with "

@@ -1,11 +1,13 @@
 """What the batches of one data set must agree on."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gpuscale.inputs.base import Data
 from gpuscale.inputs.integers import Suspects, merge_suspects
+from gpuscale.typing import Floats
 
 
 @dataclass(frozen=True)
@@ -15,14 +17,17 @@ class Schema:
     n_features: int
     names: np.ndarray | None
     frame_columns: np.ndarray | None
+    columns: tuple[Any, ...] | None
+    """The `columns` option, with the names that a selector has picked."""
+    epsilon: Floats | float
     is_vector: bool
     is_sparse: bool
     suspects: Suspects
 
     @classmethod
     def of(cls, data: Data, suspects: Suspects) -> "Schema":
-        features = data.n_features, data.names, data.frame_columns
-        return cls(*features, data.is_vector, data.is_sparse, suspects)
+        features = data.n_features, data.names, data.frame_columns, data.options.columns
+        return cls(*features, data.epsilon, data.is_vector, data.is_sparse, suspects)
 
     def merge(self, other: "Schema") -> "Schema":
         if self.n_features != other.n_features:
@@ -39,5 +44,13 @@ class Schema:
                 f"The batches differ in their feature names or their order: column {column} is "
                 f"{names[column]!r} in one and {other.names[column]!r} in a later one."
             )
-        suspects = merge_suspects(self.suspects, other.suspects)
-        return replace(other if names is None else self, suspects=suspects)
+        if self.columns != other.columns:
+            raise ValueError(
+                f"The 'columns' selector picks {self.columns} from the batches of one process, and "
+                f"{other.columns} from those of another. List the columns by name."
+            )
+        return replace(
+            other if names is None and other.names is not None else self,
+            epsilon=np.maximum(self.epsilon, other.epsilon),
+            suspects=merge_suspects(self.suspects, other.suspects),
+        )

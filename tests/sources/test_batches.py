@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.compose import make_column_selector
 
 import gpuscale as gs
 from gpuscale.streams import passes, progress
@@ -54,6 +55,8 @@ KINDS = {
     "polars": polars_frame,
     "arrow": lambda rows: pa.table(list(rows.T), names=NAMES),
     "record batch": lambda rows: pa.record_batch(list(rows.T), names=NAMES),
+    "mapping": lambda rows: dict(zip(NAMES, rows.T, strict=True)),
+    "mapping of lists": lambda rows: dict(zip(NAMES, rows.T.tolist(), strict=True)),
     "column-major": np.asfortranarray,
     "lists": np.ndarray.tolist,
     "masked": np.ma.masked_invalid,
@@ -88,7 +91,7 @@ def test_batches_of_several_dtypes():
 )
 @pytest.mark.filterwarnings("error")
 def test_sparse_batches(scaler):
-    matrix = scipy.sparse.random_array((20_000, 4), density=0.6, format="csr", rng=0)
+    matrix = scipy.sparse.random_array((20_000, 4), density=0.6, format="csr", random_state=0)
     batches = [matrix[:0], matrix[:700].tocsc(), matrix[700:]]
     reference = type(scaler)(**scaler.get_params()).fit(matrix)
     assert_same_fit(scaler.fit_batches(batches), reference)
@@ -114,7 +117,9 @@ def test_batches_on_the_device_and_on_the_host(cupy, scaler):
 
 
 def test_small_sparse_batches_are_joined_whatever_their_format_and_dtype():
-    matrix = scipy.sparse.random_array((900, 50), density=0.1, format="csr", rng=0, dtype="f4")
+    matrix = scipy.sparse.random_array(
+        (900, 50), density=0.1, format="csr", random_state=0, dtype="f4"
+    )
     batches = [matrix[start : start + 30] for start in range(0, 900, 30)]
     batches[3], batches[7] = batches[3].tocsc(), batches[7].astype(float)
     batches[9], batches[11] = batches[9].toarray(), batches[11].tocoo()
@@ -139,6 +144,22 @@ def test_columns_are_matched_by_name_in_every_batch():
     assert_same_fit(result, gs.MinMaxScaler(columns=["c", "a"]).fit(frame))
     with pytest.raises(ValueError, match="every batch to be a frame"):
         result.fit_batches([frame, X[:, :2]])
+
+
+def test_a_selector_picks_from_the_first_batch():
+    frame = pd.DataFrame(X[:100], columns=NAMES).assign(code="x")
+    batches = [frame[:40], frame[40:].assign(code=7)]
+    scaler = gs.RobustScaler(columns=make_column_selector(dtype_include="number"))
+    assert_same_fit(scaler.fit_batches(batches), gs.RobustScaler(columns=NAMES).fit(frame))
+    assert list(scaler.transform(batches[1]).code.unique()) == [7]
+
+
+def test_batches_of_labelled_arrays():
+    xarray = pytest.importorskip("xarray")
+    whole = xarray.DataArray(X[:60].reshape(10, 6, 6), dims=("time", "y", "band"))
+    batches = [whole[:0], whole[:4], (whole[4:].transpose("band", ...), np.arange(6))]
+    scaler = gs.RobustScaler(channel_axis="band")
+    assert_same_fit(clone(scaler).fit_batches(batches), scaler.fit(whole))
 
 
 def test_huge_integers_are_judged_by_the_whole_column():

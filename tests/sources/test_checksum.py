@@ -27,7 +27,7 @@ def test_checksum_sees_changes_that_cancel(changed):
 
 @pytest.mark.parametrize("format", ["csr", "csc"])
 def test_a_sparse_block_has_the_checksum_of_its_dense_form(format):
-    X = scipy.sparse.random_array((40, 7), density=0.3, format=format, rng=0)
+    X = scipy.sparse.random_array((40, 7), density=0.3, format=format, random_state=0)
     block = SparseBlock(np, X.data, X.indices, X.indptr, X.shape, format == "csr")
     assert checksum(block) == checksum(X.toarray()[:, :, None])
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.compose import make_column_selector
 
 import gpuscale as gs
 from tests.sources.common import SCALERS, assert_same_fit, table
@@ -246,3 +247,44 @@ def test_a_frame_is_refused_for_features_along_rows():
     scaler = gs.MinMaxScaler(channel_axis=0).set_output(transform="pandas")
     with pytest.raises(ValueError, match="features in its columns"):
         scaler.fit_transform(da.from_array(X[:6]))
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+@pytest.mark.parametrize("output", ["default", "pandas"])
+def test_arrays_after_a_fit_with_columns(output):
+    scaler = gs.RobustScaler(columns=["d", "a"]).set_output(transform=output).fit(FRAME[:99])
+    array = da.from_array(X[:99], chunks=(40, 4))
+    assert_array_equal(scaler.transform(array).compute(), scaler.transform(FRAME[:99]))
+    assert_array_equal(scaler.inverse_transform(array), scaler.inverse_transform(FRAME[:99]))
+    with pytest.raises(ValueError, match="cannot tell"):
+        scaler.transform(array[:, :2])
+
+
+def test_a_reordered_frame_comes_back_in_the_fitted_order():
+    scaler = gs.RobustScaler(columns=make_column_selector("[ad]"))
+    frame = dd.from_pandas(FRAME[:99], npartitions=3)
+    scaled = scaler.fit(frame).transform(frame[list("fedcba")])
+    assert list(scaled.columns) == list(FRAME)
+    pd.testing.assert_frame_equal(scaled.compute(), clone(scaler).fit_transform(FRAME[:99]))
+
+
+def test_one_feature_inverts_any_shape():
+    scaler = gs.StandardScaler().fit([[8.0], [12.0]])
+    scores = np.arange(24.0).reshape(2, 3, 4)
+    assert_array_equal(scaler.inverse_transform(da.from_array(scores, chunks=2)), 10 + 2 * scores)
+
+
+def test_overflow_warns_when_it_is_computed():
+    scaler = gs.StandardScaler().fit([[0.0], [1e6]])
+    scores = np.float16([[0], [1]])
+    for lazy in da.from_array(scores), dd.from_pandas(pd.DataFrame(scores)):
+        restored = scaler.inverse_transform(lazy)
+        with pytest.warns(UserWarning, match="overflow"):
+            restored.compute()
+
+
+def test_partial_fit_takes_a_series_and_no_bare_vector():
+    scaler = gs.MinMaxScaler().partial_fit(dd.from_pandas(FRAME.a, npartitions=2))
+    assert_same_fit(scaler, gs.MinMaxScaler().fit(FRAME.a))
+    with pytest.raises(ValueError, match="1-?D"):
+        scaler.partial_fit(da.from_array(X[0]))

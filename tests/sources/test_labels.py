@@ -51,6 +51,7 @@ AMBIGUOUS = {
     "features as columns": np.split(X, 3, axis=1),
     "series": [FRAME.a, FRAME.b],
     "frames": [FRAME[:12], FRAME[12:][list("cba")]],
+    "records": [{"a": 1.0, "b": 2.0}, {"a": 3.0}],
     "sparse matrices": [scipy.sparse.csr_array(X)] * 2,
     "sequences with labels": (np.split(X, 2), Y[:2]),
 }
@@ -105,3 +106,12 @@ def test_what_torch_collates(sample):
 def test_what_torch_takes_apart_is_refused(samples, options):
     with pytest.raises((TypeError, ValueError), match="A batch"):
         gs.StandardScaler().fit_batches(loader(samples, **options))
+
+
+def test_collated_dictionaries_are_frames_if_they_hold_columns():
+    records = FRAME.assign(name="cat").to_dict("records")
+    scaler = gs.StandardScaler(columns=["c", "a"]).fit_batches(loader(records))
+    assert_allclose(scaler.mean_, X.mean(axis=0)[[2, 0]])
+    for rows in X, X.tolist(), np.tile(X, 2)[:20, :5].tolist():
+        with pytest.raises((TypeError, ValueError), match="'x'"):
+            gs.StandardScaler().fit_batches(loader([{"x": row, "y": 1} for row in rows]))
