@@ -1,7 +1,6 @@
 """SciPy and cupyx.scipy.sparse matrices and arrays, in any format. None is ever made dense."""
 
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +24,7 @@ from gpuscale.inputs.dense import epsilon_of, largest_of
 from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, witnesses
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import Map
-from gpuscale.sources.base import Part, Source
+from gpuscale.sources.base import Part
 from gpuscale.sources.sparse import SparseSource
 from gpuscale.typing import Array
 
@@ -130,7 +129,7 @@ class Sparse(Data):
         data = data.astype(FLOAT32 if data.dtype == FLOAT32 else FLOAT64, copy=False)
         return replace(block, data=data, zeros_count=not self.options.sparse.ignore_implicit_zeros)
 
-    def source(self, cost: Cost, sample_weight: Any = None) -> Source:
+    def source(self, cost: Cost, sample_weight: Any = None) -> SparseSource:
         block, weights = self._block, None
         self._refuse_negatives()
         if sample_weight is not None:
@@ -151,19 +150,6 @@ class Sparse(Data):
                 column: move(witnesses(stored.data[columns == column]), None)
                 for column in coarse_columns(extrema.minimum, extrema.maximum)
             }
-
-    def dense_runs(self, values: int) -> Iterator[Array]:
-        """The rows as dense blocks of bounded size, for selection among the batches of a stream."""
-        with self.scope():
-            self._refuse_negatives()
-            block = self._block.compressed(by_rows=True)
-        rows, step = block.shape[0], max(values // self.n_features, 1)
-        for start in range(0, rows, step):
-            with self.scope():
-                run, _ = block.cut((start, min(start + step, rows)))
-                dense = block.xp.full(run.shape, 0 if block.zeros_count else np.nan, run.data.dtype)
-                dense[run.coordinates()] = run.data
-            yield dense[:, :, None]
 
     def can_overwrite(self) -> bool:
         block, (stored, is_view) = self._block, self._stored

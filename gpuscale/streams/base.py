@@ -17,6 +17,9 @@ from gpuscale.streams.schema import Schema
 class Stream(Data):
     """Data that is never whole in memory. Its features may be known only after a first pass."""
 
+    in_one_process = True
+    """Whether summaries stay in this process, so that their size costs no traffic."""
+
     @abstractmethod
     def run(self, one_pass: Pass) -> PassResult | None:
         """The result of a pass over all batches, or None if they hold no rows."""
@@ -37,7 +40,7 @@ class _BatchSource(StreamedSource):
     """Holds every pass to the rows that the first one saw."""
 
     def __init__(self, stream: Stream, cost: Cost) -> None:
-        super().__init__()
+        super().__init__(stream.in_one_process)
         self._stream, self._cost = stream, cost
         self._first: PassResult | None = None
 

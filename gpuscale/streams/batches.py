@@ -43,7 +43,7 @@ class Batches(Stream):
                 "generator or iterator can be read only once. Pass a list, a DataLoader, or a "
                 "function that returns a new iterator."
             )
-        self._group = group
+        self._group, self.in_one_process = group, group.size == 1
         self._progress = Progress(options.estimator, show=progress and group.rank == 0)
 
     def run(self, one_pass: Pass) -> PassResult | None:

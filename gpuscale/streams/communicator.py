@@ -18,7 +18,7 @@ T = TypeVar("T")
 class Communicator:
     """The group of a process that fits by itself. Enter it around the whole fit."""
 
-    rank = 0
+    rank, size = 0, 1
 
     def merge(self, summary: S | None) -> S | None:
         """The merged summaries of all ranks."""
@@ -67,7 +67,7 @@ class TorchCommunicator(Communicator):
         import torch.distributed
 
         self._torch, self._group = torch.distributed, group
-        self.rank, self._size = self._torch.get_rank(group), self._torch.get_world_size(group)
+        self.rank, self.size = self._torch.get_rank(group), self._torch.get_world_size(group)
         if self.rank < 0:
             raise ValueError("This process is not a member of process_group.")
         self._others_expect_us = True
@@ -96,8 +96,8 @@ class TorchCommunicator(Communicator):
     def _exchange(self, message: _Message) -> _Message:
         """Merge up a binary tree and broadcast: no rank ever holds more than a few messages."""
         torch, group, step = self._torch, self._group, 1
-        while step < self._size and self.rank % (2 * step) == 0:
-            if self.rank + step < self._size:
+        while step < self.size and self.rank % (2 * step) == 0:
+            if self.rank + step < self.size:
                 received: list[Any] = [None]
                 torch.recv_object_list(received, group=group, group_src=self.rank + step)
                 message = message.merge(received[0])

@@ -22,6 +22,7 @@ BLOCK_VALUES = 1 << 25
 
 
 class _Dask(Partitioned):
+    in_one_process = False
     _block_values = math.inf
     """The size of the largest block, where it is known."""
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.pools import sharing_pools
-from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import Data, InputOptions, with_name
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.placement import source_of
 from gpuscale.inputs.readers import read
+from gpuscale.inputs.sparse import Sparse
 from gpuscale.sources.base import Op, Part
 from gpuscale.sources.pieces import row_count
 from gpuscale.sources.streamed import merged
@@ -31,6 +31,8 @@ JOINED_VALUES = 1 << 22
 
 ONE_PASS_JOINED_VALUES = 1 << 18
 """For extrema and moments: enough to hide the cost of a call, and few enough to stay in cache."""
+
+SPARSE_JOINED_VALUES = 1 << 20
 
 
 def is_empty(batch: Any, options: InputOptions) -> bool:
@@ -106,8 +108,7 @@ class Pass:
         summary = self.op(replace(part, position=position + part.position))
         # A fit of several passes is right only if they all see the same values.
         check = 0 if self.options.one_pass else checksum(block)
-        rows = block.shape[0] if isinstance(block, SparseBlock) else row_count(block)
-        return PassResult(summary, rows, check, part.backend.name == "cuda")
+        return PassResult(summary, row_count(block), check, part.backend.name == "cuda")
 
 
 class _Reducer:
@@ -120,6 +121,8 @@ class _Reducer:
         self._schema: Schema | None = None
         self._result: PassResult | None = None
         self._parts = 0
+        self._has_suspects = one_pass.is_first
+        """Whether a column may still hold integers too large for float64 in every batch."""
         self._waiting: tuple[DenseBuffer | SparseBuffer, Data] | None = None
         """With a batch whose scope, which is its GPU and stream, the buffer is used in."""
         self._matrices: DenseBuffer | None = None
@@ -136,29 +139,27 @@ class _Reducer:
         self._matrices = None
         data = self._read(batch)
         with data.scope():
-            is_dense = isinstance(data, Dense)
-            block = data.feature_block() if is_dense else data.source(self._pass.cost).part.block
-        if not is_dense and not self._options.one_pass:
-            for run in data.dense_runs(JOINED_VALUES // 2):
-                self._reduce(run, data)
-            return
-        # Summarising a sparse block takes time for each feature, however few values it stores.
-        capacity = (
-            self._pass.joined_values if is_dense else max(JOINED_VALUES // 2, 4 * data.n_features)
-        )
+            if isinstance(data, Dense):
+                block, capacity = data.feature_block(), self._pass.joined_values
+            else:
+                block = data.source(self._pass.cost).part.block
+                # A sparse summary takes time for each feature, however few values are stored.
+                capacity = max(SPARSE_JOINED_VALUES, 4 * data.n_features)
         if not self._joins or 4 * size_of(block) >= capacity:
             self._reduce(block, data)
             return
         buffer = self._join(block, data, capacity)
-        if is_matrix and data.axis == 1 and not data.positions and not self._schema.suspects:
-            self._matrices = buffer
+        if is_matrix and isinstance(data, Dense) and isinstance(buffer, DenseBuffer):
+            is_settled = data.axis == 1 and not data.positions and not self._has_suspects
+            self._matrices = buffer if is_settled else None
 
     def finish(self) -> PassResult | None:
         self._flush()
         return self._result and replace(self._result, schema=self._schema)
 
-    def _read(self, batch: Any) -> Data:
+    def _read(self, batch: Any) -> Dense | Sparse:
         data = self.latest = read(batch, self._options)
+        assert isinstance(data, Dense | Sparse)
         if callable(self._options.columns):  # A selector picks once, from the first batch.
             self._options = replace(self._options, columns=data.options.columns)
         if data.is_vector and not (data.is_series or self._pass.takes_vectors):
@@ -166,9 +167,8 @@ class _Reducer:
                 "A batch is a 1D array, which may be one row or one feature. Reshape it with "
                 "x[None] if it is a row, or with x[:, None] if it is a feature."
             )
-        # One batch that clears a column of suspicion clears it for all.
-        is_open = self._pass.is_first and (self._schema is None or self._schema.suspects)
-        suspects = data.suspect_integers() if is_open else {}
+        suspects = data.suspect_integers() if self._has_suspects else {}
+        self._has_suspects = bool(suspects)
         self._schema = merged(self._schema, Schema.of(data, suspects))
         return data
 
@@ -195,7 +195,7 @@ class _Reducer:
     def _reduce(self, block: Array, data: Data) -> None:
         summarise = partial(self._pass.summarise, (self._shard, self._parts))
         with data.scope():
-            if isinstance(block, SparseBlock):
+            if isinstance(data, Sparse):
                 result = summarise(Part(data.backend, block))
             else:
                 source = source_of(block, None, self._options.device, self._pass.cost)
