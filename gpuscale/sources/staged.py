@@ -12,6 +12,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.backends.pools import PrivatePools, private_pools
+from gpuscale.backends.weighted_quantiles import weighted_quantiles
 from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source
 from gpuscale.sources.memory import MemorySource
@@ -90,6 +91,15 @@ class ChunkedSource(StreamedSource):
             return total
 
         return _in_chunks(one_pass, self.block.shape, self.block.itemsize, self.pools)
+
+    def rows(self) -> int:
+        return row_count(self.block)
+
+    def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
+        if self.weights is None or center is not None:
+            return super().quantiles(levels, center)
+        with self.pools.in_use():
+            return weighted_quantiles(self.block, _upload(self.weights, self.pools), levels)
 
     def _in_memory(self, block: np.ndarray) -> Source:
         # Streaming a sample that does not fit would only draw the same sample again.

@@ -64,7 +64,7 @@ enum Status { SAW_INFINITY, STILL_OPEN, LONG_TARGETS };
 
 // A bin's cursor is UNWANTED, or where its next value goes in the column's row of `gathered`, or
 // WATCHED | where its extremes are.
-constexpr u32 UNWANTED = ~0u, WANTED = 0, WATCHED = 1u << 31;
+constexpr u32 UNWANTED = ~0u, WATCHED = 1u << 31;
 
 // A target is the value of some rank among `size` gathered keys from `start`; size 0 means none.
 // Of a watched bin only the first and last rank matter, so its size and rank are cut to 32 bits.

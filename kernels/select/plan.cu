@@ -37,6 +37,10 @@ __device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
   return total;
 }
 
+// What a cursor holds while the plan is made. A column's minimum or maximum needs no room: the
+// extremes of its bin give it.
+constexpr u32 KEYS_WANTED = 0, EXTREMES_WANTED = 1;
+
 // One block a column; `bins` is a multiple of the block size. `totals` become running totals.
 // A column's row of `gathered` is `capacity` keys for values, then pairs of extremes.
 template <class Key>
@@ -70,7 +74,8 @@ __global__ void __launch_bounds__(1024)
               cut = Least()(size, u64(~0u));
     targets[target] = {u32(column), bin, u32(cut),
                        u32(within + 1 == size ? cut - 1 : Least()(within, cut - 2))};
-    atomicExch(cursors + bin, WANTED);
+    const bool is_end = rank[0] == 0 || rank[0] + 1 == rows;
+    atomicMin(cursors + bin, is_end ? EXTREMES_WANTED : KEYS_WANTED);
   }
   __syncthreads();
 
@@ -78,7 +83,7 @@ __global__ void __launch_bounds__(1024)
   // splitter's also holds all that lies below.
   bool crowded = false;
   auto room_asked = [&](i64 bin) -> u64 {
-    if (cursors[bin] == UNWANTED || ((bin & (parts - 1)) == 0 && bin > 0)) return 0;
+    if (cursors[bin] != KEYS_WANTED || ((bin & (parts - 1)) == 0 && bin > 0)) return 0;
     const u64 size = totals[bin] - below(bin);
     // Where room is short, the same is guessed of a full bin between two empty ones.
     if (crowded && size >= 16 && bin > 0 && bin + 1 < bins &&

@@ -14,6 +14,8 @@ READS_X = {"summarise", "screen", "weighted_moments", "count_bins", "gather_bins
 READS_IN_FIT = dict.fromkeys(SCALERS, 1) | {"robust": 2, "mad": 4, "quantile": 2}
 SHARE_OF_X_IN_FIT = dict.fromkeys(SCALERS, 0.01) | {"robust": 0.25, "mad": 0.25, "quantile": 0.5}
 POWER = ["box-cox", "yeo-johnson"]
+MOST_WAITS = dict.fromkeys(SCALERS, 1) | {"robust": 2, "quantile": 2}
+MOST_WAITS |= dict.fromkeys(["mad", *POWER], 3)
 
 
 def launched(emulator):
@@ -37,18 +39,35 @@ def test_reads_in_a_fit(cupy, emulator, name, order):
 
 
 @pytest.mark.parametrize("name", POWER)
-def test_the_lambda_search_reads_all_rows_a_few_times(cupy, monkeypatch, name):
+def test_the_lambda_search_reads_all_rows_twice(cupy, monkeypatch, name):
     from gpuscale.backends.cuda import reduction
 
     x, sizes, run = cupy.asarray(positive(200_003, 3)), [], reduction._run
 
-    def spy(statistic, kernel, block, *rest):
+    def spy(statistic, plan, block, *rest):
         sizes.append(block.size)
-        return run(statistic, kernel, block, *rest)
+        return run(statistic, plan, block, *rest)
 
     monkeypatch.setattr(reduction, "_run", spy)
     SCALERS[name]().fit(x)
-    assert 1 <= sizes.count(x.size) <= 4
+    assert sizes.count(x.size) == 2
+
+
+@pytest.mark.parametrize("shape", [(300, 5), (40_003, 3), (200_003, 2)], ids=str)
+@pytest.mark.parametrize("name", SCALERS)
+@pytest.mark.filterwarnings("ignore:n_quantiles")
+def test_waits_in_a_fit_and_transform(cupy, emulator, name, shape):
+    x = cupy.asarray(positive(*shape))
+    emulator.clear()
+    SCALERS[name]().fit_transform(x)
+    assert len(emulator.waits) <= MOST_WAITS[name]
+
+
+def test_columns_selected_in_several_groups_take_one_wait(cupy, emulator, tune):
+    tune(WORK_BYTES=0)
+    SCALERS["robust"]().fit(cupy.asarray(positive(3001, 24)))
+    assert len(emulator.waits) == 1
+    assert launched(emulator)["count_bins"] > 1
 
 
 def test_hard_columns_take_selection_no_more_reads(cupy, emulator):

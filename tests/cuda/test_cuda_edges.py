@@ -27,6 +27,17 @@ def test_selection_is_exact_when_the_wanted_bins_do_not_fit(thread_order):
     Pair(clusters_beside_a_tie(30_000, seed=1).astype("f4")).quantiles(even_levels(1000))
 
 
+@pytest.mark.parametrize("hard", [[0], [5], [0, 2, 5]], ids=str)
+def test_any_group_of_columns_may_need_further_rounds(emulator, tune, hard):
+    tune(WORK_BYTES=0)
+    X = table(6000, 6, kinds=["ties"])
+    X[:, hard] = clusters_beside_a_tie(6000, seed=1)
+    Pair(X).quantiles(even_levels(200))
+    counts = launched(emulator)
+    assert counts["sort_sample"] >= 6
+    assert counts["narrow_bins"] >= len(hard)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_selection_when_the_sample_meets_only_nan(dtype):
     X = np.full((50_000, 8), np.nan, dtype)

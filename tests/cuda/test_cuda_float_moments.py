@@ -21,8 +21,6 @@ def hard_columns():
     columns = [
         *(offset + noise for offset in (3, 9, 100, 1e4, 1.6e7)),
         *(unit * (noise + offset) for unit in (1e-42, 1e-38, 1e-20, 1e35) for offset in (0, 300)),
-        *(beside(2.7, at, value) for at in (0, ROWS - 1) for value in (0, 3.9, -1e30)),
-        beside(1e3 + noise, 0, 0),
         beside(0, ROWS // 2, SUBNORMAL),
         beside(LARGEST, 5, np.nextafter(LARGEST, np.float32(0))),
         np.where(noise > -2, np.nan, 1e6 + noise),
@@ -35,13 +33,21 @@ def hard_columns():
     return np.stack(columns, axis=1).astype(np.float32)
 
 
+def lone_outliers():
+    """The worst case: the column has next to no spread, and yet its pivot must go to zero."""
+    tight = (2.7, 1e3 + np.random.default_rng(0).standard_normal(ROWS))
+    outliers = [(at, value) for at in (0, ROWS - 1) for value in (0, 3.9, -1e30)]
+    return np.stack([beside(x, *outlier) for x in tight for outlier in outliers], 1).astype("f4")
+
+
 @pytest.mark.parametrize("layout", [*DENSE, "every other"])
 @pytest.mark.parametrize("long_lanes", [False, True])
 def test_hard_columns(tune, layout, long_lanes):
     if long_lanes:  # as on a large array
         tune(PARTIAL_BYTES=1)
     for X in (hard_columns(), awkward_for_bins(ROWS, "f4"), table(ROWS, len(COLUMNS))):
-        Pair(X, layout).moments(tolerance=5e-9 if long_lanes else 1e-12)
+        Pair(X, layout).moments(tolerance=1e-12)
+    Pair(lone_outliers(), layout).moments(tolerance=5e-9)
 
 
 def test_a_constant_column_has_no_spread_at_all(cupy):

@@ -1,12 +1,8 @@
 """The backend for CuPy arrays. Work runs on the array's device, in CuPy's current stream."""
 
-import cupy
-import numpy as np
 
 from gpuscale.backends.base import Backend, Flags
 from gpuscale.backends.cuda import selection, statistics
-from gpuscale.backends.cuda.kernels import kernel
-from gpuscale.backends.cuda.layout import element_strides
 from gpuscale.backends.cuda.map_kernels import KERNELS
 from gpuscale.backends.cuda.mapping import CudaMapper
 from gpuscale.backends.cuda.tally import tally
@@ -41,14 +37,8 @@ class CudaBackend(Backend):
             return tally(block, query)
 
     def take_rows(self, block: Array, rows: Counts) -> Array:
-        _, features, inner = block.shape
-        with block.device as device:
-            out = cupy.empty((len(rows), features, 1), block.dtype)
-            take = kernel(device.id, "take_rows.cu", "take_rows", np.dtype(f"u{block.itemsize}"))
-            chosen = cupy.asarray(rows, np.int64)
-            strides = element_strides(block)
-            take.spread(out.size, 256, block, features, inner, *strides, chosen, len(rows), out)
-        return out
+        with block.device:
+            return statistics.take_rows(block, rows)
 
     def check(self, map: Map, block: Array) -> None:
         # An in-place transform may take no memory, so extrema are found only to word an error.

@@ -1,26 +1,28 @@
-"""Exact quantiles on the current device: sizes the work of kernels/select/ and runs it."""
+"""Exact quantiles on the current device: runs the kernels in kernels/select/, round by round."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
 
 from gpuscale.backends.cuda import statistics, tuning
-from gpuscale.backends.cuda.kernels import Kernel, card, kernel, struct
+from gpuscale.backends.cuda.kernels import Kernel, kernel, struct
 from gpuscale.backends.cuda.layout import (
+    WARP,
     Geometry,
     Layout,
-    even_share,
     power_of_two,
     tiled_launch,
     widest_tile,
 )
+from gpuscale.backends.cuda.selection_sizes import TARGET_WORDS, SelectionSizes
 from gpuscale.floats import FLOAT32, FLOAT64, fits_float32
 from gpuscale.summaries import Levels
 from gpuscale.typing import Array, Floats
 
-_TARGET_WORDS = 4
+_SAW_INFINITY, _STILL_OPEN, _STATUS_WORDS = 0, 1, 3
+"""`Status` in kernels/select/keys.cuh."""
 _FILES = {
     "sort_sample": "sample",
     "count_bins": "read",
@@ -33,192 +35,155 @@ _FILES = {
 }
 
 
-class Binning(NamedTuple):
-    intervals: int
-    parts: int
-    keyed: bool = False
-
-    @property
-    def bins(self) -> int:
-        return self.intervals * self.parts
-
-    def shared_bytes(self, key: np.dtype[Any]) -> int:
-        """What one column takes; see `Bins` in kernels/select/bins.cuh."""
-        return self.intervals * (self.parts + 3) * key.itemsize
-
-
-class Work(NamedTuple):
-    """Some columns, and the device arrays that last through their rounds."""
-
-    block: Array
-    centers: Array | None
-    splitters: Array
-    answers: Array
-    counts: Array
-    status: Array
-
-
 def quantiles(block: Array, levels: Levels, center: Floats | None) -> Floats:
-    selection = Selection(block, levels, centred=center is not None)
-    features = block.shape[1]
-    out = cupy.empty((len(levels.numerators), features))
+    real = FLOAT32 if fits_float32(block.dtype) and center is None else FLOAT64
+    count, features = len(levels.numerators), block.shape[1]
+    sizes = SelectionSizes(block, count, _key_of(real))
+    numerators = cupy.asarray(levels.numerators, FLOAT64)
+    linear = int(levels.method == "linear")
+    packed_levels = struct(numerators.data.ptr, float(levels.denominator), count, linear)
     centers = None if center is None else cupy.asarray(center)
-    # As many columns at once as the work space allows: all of them, unless rows are few.
-    for start in range(0, features, selection.columns):
-        columns = slice(start, start + selection.columns)
-        finite = selection.run(
-            block[:, columns], None if centers is None else centers[columns], out[:, columns]
-        )
-        if not finite:
-            statistics.extrema(block)  # names the column
-    result: Floats = out.get()
-    return result
+
+    # The quantiles and each group's status share an array, so that one copy brings them back.
+    starts, values = range(0, features, sizes.columns), count * features
+    results = cupy.zeros(values + _STATUS_WORDS * len(starts))
+
+    def parts_of(array: Array) -> tuple[Array, Array]:
+        statuses = array[values:].view(np.uint64).reshape(-1, _STATUS_WORDS)
+        return array[:values].reshape(count, features), statuses
+
+    def first_round(number: int) -> ColumnGroup:
+        columns = slice(starts[number], starts[number] + sizes.columns)
+        own_centers = None if centers is None else centers[columns]
+        inputs = block[:, columns], own_centers, packed_levels
+        return ColumnGroup(*inputs, real, sizes, out[:, columns], statuses[number])
+
+    out, statuses = parts_of(results)
+    last = len(starts) - 1
+    for number in range(last):
+        first_round(number)
+    # Work space is for one group, so any other that is still open has to start again.
+    kept = {last: first_round(last)}
+    found, reported = parts_of(results.get())
+    if reported[:, _SAW_INFINITY].any():
+        statistics.extrema(block)  # raises, and names the column
+    for number in reversed(np.flatnonzero(reported[:, _STILL_OPEN]).tolist()):
+        if number not in kept:
+            kept.clear()
+            statuses[number].fill(0)
+        (kept.pop(number, None) or first_round(number)).finish()
+    quantiles: Floats = out.get() if reported[:, _STILL_OPEN].any() else found
+    return quantiles
 
 
-class Selection:
-    def __init__(self, block: Array, levels: Levels, centred: bool) -> None:
-        self.device, self.source = block.device.id, block.dtype
-        self.real = FLOAT32 if fits_float32(block.dtype) and not centred else FLOAT64
-        self.key = np.dtype(f"u{self.real.itemsize}")
-        self.numerators = cupy.asarray(levels.numerators, FLOAT64)
-        count = len(levels.numerators)
-        linear = int(levels.method == "linear")
-        self.levels = struct(self.numerators.data.ptr, float(levels.denominator), count, linear)
-        self.targets = 2 * count
+def _key_of(real: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.uint32 if real == FLOAT32 else np.uint64)
 
-        geometry = Geometry.of_block(block)
-        self.rows = geometry.rows
-        self.whole = self.rows <= min(max(tuning.SORTED_ROWS, self.targets), tuning.LARGEST_SAMPLE)
-        self.binning = self._first_binning(geometry, count)
-        self.later = Binning(
-            *(tuning.LATER_FEW if count <= tuning.FEW_LEVELS else tuning.LATER_MANY), keyed=True
-        )
 
-        # A share of X for work space; few levels need far less than they may have.
-        share = 0.2 if count <= tuning.FEW_LEVELS else 0.4
-        budget = tuning.WORK_BYTES + int(share * block.nbytes)
-        expected = 2 * self.rows * count // self.binning.bins
-        wanted = min(max(expected, self.rows // 16, 64), self.rows // 3 + 64)
-        self.capacity = min(wanted, budget * 3 // 4 // self.key.itemsize, 1 << 30)
-        bins = max(self.binning.bins, self.later.bins)
-        self.room = self.capacity + 2 * min(self.targets, bins)
-        self.splitters = 0 if self.whole else max(self.binning.intervals, self.later.intervals) + 1
-        column_bytes = (self.targets + self.splitters) * self.key.itemsize + 8
-        if not self.whole:
-            column_bytes += self.room * self.key.itemsize + self.targets * 4 * (_TARGET_WORDS + 1)
-            column_bytes += 12 * bins
-        most = max(budget // column_bytes, 1)
-        self.columns = even_share(geometry.features, most)
+class ColumnGroup:
+    """Columns that are ranked together, and their work space. Making one queues its first round."""
 
-    def _first_binning(self, geometry: Geometry, levels: int) -> Binning:
-        """Enough bins that the wanted ones hold a small share of the rows."""
-        few = levels <= tuning.FEW_LEVELS
-        intervals = tuning.FEW_INTERVALS if few else tuning.MANY_INTERVALS
-        needed = min(tuning.BINS_PER_LEVEL * levels, self.rows // 2, tuning.MOST_BINS)
-        binning = Binning(intervals, power_of_two(max(needed, tuning.FEWEST_BINS) / intervals))
-        limit = card(self.device).shared_bytes
-        while binning.shared_bytes(self.key) > limit:
-            binning = Binning(intervals, binning.parts // 2)
-        tile = widest_tile(geometry, binning.shared_bytes(self.key), limit)
-        while binning.bins < min(self.rows // tuning.ROWS_PER_BIN, tuning.MOST_BINS):
-            finer = Binning(intervals, 2 * binning.parts)
-            if tile * finer.shared_bytes(self.key) > limit // 3:
-                break
-            binning = finer
-        return binning
+    def __init__(
+        self,
+        block: Array,
+        centers: Array | None,
+        levels: np.void,
+        real: np.dtype[Any],
+        sizes: SelectionSizes,
+        out: Array,
+        status: Array,
+    ) -> None:
+        self.block, self.centers, self.levels = block, centers, levels
+        self.real, self.key, self.sizes = real, _key_of(real), sizes
+        self.out, self.status = out, status
+        self.geometry, features = Geometry.of_block(block), block.shape[1]
+        self.features = features
+        self.binning, self.fullest = sizes.first, tuning.FULLEST_BIN
+
+        self.splitters = cupy.empty((features, sizes.splitters), self.key)
+        self.answers = cupy.empty((features, sizes.targets), self.key)
+        self.counts = cupy.empty(features, np.int64)
+        self._sort_sample()
+        if not sizes.sorted_whole:
+            self.targets = cupy.empty((features, sizes.targets, TARGET_WORDS), np.uint32)
+            self.gathered = cupy.empty((features, sizes.room), self.key)
+            self._gather()
+            self._pick()
+        self._blend()
+
+    def finish(self) -> None:
+        """Further rounds, which end: ever fuller bins are gathered, and the others are narrowed."""
+        still_open = True
+        while still_open:
+            self.binning, self.fullest = self.sizes.later, min(4 * self.fullest, 1 << 31)
+            self._narrow()
+            self.status.fill(0)
+            self._gather()
+            self._pick()
+            still_open = self.status.get()[_STILL_OPEN]
+        self._blend()
 
     def _kernel(self, name: str, *arguments: object) -> Kernel:
-        return kernel(self.device, f"select/{_FILES[name]}.cu", name, *arguments)
+        return kernel(self.block.data.device_id, f"select/{_FILES[name]}.cu", name, *arguments)
 
-    def run(self, block: Array, centers: Array | None, out: Array) -> bool:
-        """Fill `out`, unless the block holds infinity. Returns whether it did."""
-        features, binning, fullest = block.shape[1], self.binning, tuning.FULLEST_BIN
-        work = Work(
-            block,
-            centers,
-            splitters=cupy.empty((features, self.splitters), self.key),
-            answers=cupy.empty((features, self.targets), self.key),
-            counts=cupy.empty(features, np.int64),
-            status=cupy.zeros(3, np.uint64),
-        )
-        self._sort_sample(work)
-        if not self.whole:
-            targets = cupy.empty((features, self.targets, _TARGET_WORDS), np.uint32)
-            gathered = cupy.empty((features, self.room), self.key)
-        while True:
-            if not self.whole:
-                self._gather(work, binning, fullest, targets, gathered)
-                self._pick(work, binning, targets, gathered)
-            self._kernel("blend_ranks", self.real).spread(
-                out.size, 256, work.answers, work.counts, features, self.levels,
-                out, out.strides[0] // out.itemsize,
-            )  # fmt: skip
-            saw_infinity, still_open, _ = work.status.get()
-            if saw_infinity or not still_open:
-                return not saw_infinity
-            # This ends: ever fuller bins are gathered, and the few too full for that narrow.
-            binning, fullest = self.later, min(4 * fullest, 1 << 31)
-            self._kernel("narrow_bins", self.real).spread(
-                features, 32, targets, work.answers, features, self.targets, gathered,
-                self.room, binning.intervals, work.splitters,
-            )  # fmt: skip
-            work.status.fill(0)
-
-    def _sort_sample(self, work: Work) -> None:
-        geometry, intervals = Geometry.of_block(work.block), self.binning.intervals
-        sample = max(tuning.SMALLEST_SAMPLE, tuning.SAMPLE_PER_INTERVAL * intervals)
-        size = power_of_two(self.rows if self.whole else min(sample, self.rows // 2))
-        self._kernel("sort_sample", self.source, self.real)(
-            geometry.features, min(max(size // 4, 32), 512),
-            work.block, Layout(geometry).packed(), work.centers, size, intervals, self.levels,
-            work.splitters, work.answers, work.counts, work.status,
+    def _sort_sample(self) -> None:
+        size = self.sizes.sample
+        self._kernel("sort_sample", self.block.dtype, self.real)(
+            self.features, min(max(size // 4, WARP), 512),
+            self.block, Layout(self.geometry).packed(), self.centers, size, self.binning.intervals,
+            self.levels, self.splitters, self.answers, self.counts, self.status,
             shared=size * self.key.itemsize,
         )  # fmt: skip
 
-    def _gather(
-        self, work: Work, binning: Binning, fullest: int, targets: Array, gathered: Array
-    ) -> None:
-        features = work.block.shape[1]
-        totals = cupy.zeros((features, binning.bins), np.uint64)
+    def _gather(self) -> None:
+        binning, capacity, room = self.binning, self.sizes.capacity, self.sizes.room
+        totals = cupy.zeros((self.features, binning.bins), np.uint64)
         cursors = cupy.empty(totals.shape, np.uint32)
-        self._read(work, binning, "count_bins", totals, work.status)
+        self._read("count_bins", totals, self.status)
         self._kernel("plan_bins", self.key)(
-            features, math.gcd(binning.bins, tuning.PLAN_THREADS),
-            totals, binning.bins, binning.parts, self.levels, work.answers,
-            min(fullest, self.capacity), self.capacity, self.room, int(not binning.keyed),
-            cursors, gathered, targets, work.counts,
+            self.features, math.gcd(binning.bins, tuning.PLAN_THREADS),
+            totals, binning.bins, binning.parts, self.levels, self.answers,
+            min(self.fullest, capacity), capacity, room, int(not binning.keyed),
+            cursors, self.gathered, self.targets, self.counts,
         )  # fmt: skip
-        self._read(work, binning, "gather_bins", cursors, gathered, self.room)
+        self._read("gather_bins", cursors, self.gathered, room)
 
-    def _read(self, work: Work, binning: Binning, name: str, *outputs: Any) -> None:
-        geometry = Geometry.of_block(work.block)
-        read = self._kernel(
-            name,
-            self.source,
-            self.real,
-            binning.keyed,
-            binning.intervals,
-            tuning.SELECT_BATCH[self.real.itemsize],
-        )
+    def _read(self, name: str, *outputs: Any) -> None:
+        binning, batch = self.binning, tuning.SELECT_BATCH[self.real.itemsize]
+        types = self.block.dtype, self.real
+        read = self._kernel(name, *types, binning.keyed, binning.intervals, batch)
         column_bytes = binning.shared_bytes(self.key)
-        tile = widest_tile(geometry, column_bytes, read.card.shared_bytes)
-        launch = tiled_launch(geometry, read, tile, binning.bins, tile * column_bytes)
+        tile = widest_tile(self.geometry, column_bytes, read.card.shared_bytes)
+        launch = tiled_launch(self.geometry, read, tile, binning.bins, tile * column_bytes)
         read(
             launch.blocks, launch.threads,
-            work.block, launch.layout, work.centers, work.splitters, binning.parts, *outputs,
+            self.block, launch.layout, self.centers, self.splitters, binning.parts, *outputs,
             shared=launch.shared,
         )  # fmt: skip
 
-    def _pick(self, work: Work, binning: Binning, targets: Array, gathered: Array) -> None:
-        count = work.answers.size
-        lanes = min(max(power_of_two(self.rows // binning.bins // 16), 4), 32)
+    def _pick(self) -> None:
+        count, room = self.answers.size, self.sizes.room
+        lanes = min(max(power_of_two(self.sizes.rows // self.binning.bins // 16), 4), WARP)
         long_targets = cupy.empty(count, np.uint32)
         self._kernel("pick_ranks", self.key).spread(
-            count * lanes, 256, targets, count, gathered, self.room, lanes,
-            lanes * tuning.KEYS_PER_LANE, work.answers, long_targets, work.status,
+            count * lanes, 256, self.targets, count, self.gathered, room, lanes,
+            lanes * tuning.KEYS_PER_LANE, self.answers, long_targets, self.status,
         )  # fmt: skip
         pick_long = self._kernel("pick_long_ranks", self.key)
         pick_long(
             min(count, pick_long.resident_blocks(1024)), 1024,
-            targets, gathered, self.room, work.answers, long_targets, work.status,
+            self.targets, self.gathered, room, self.answers, long_targets, self.status,
+        )  # fmt: skip
+
+    def _narrow(self) -> None:
+        self._kernel("narrow_bins", self.real).spread(
+            self.features, WARP, self.targets, self.answers, self.features, self.sizes.targets,
+            self.gathered, self.sizes.room, self.binning.intervals, self.splitters,
+        )  # fmt: skip
+
+    def _blend(self) -> None:
+        out = self.out
+        self._kernel("blend_ranks", self.real).spread(
+            out.size, 256, self.answers, self.counts, self.features, self.levels,
+            out, out.strides[0] // out.itemsize,
         )  # fmt: skip

@@ -1,19 +1,24 @@
-"""Extrema, moments and power sums of a block on the current device."""
+"""Extrema, moments, power sums and chosen rows of a block on the current device."""
 
 import cupy
 import numpy as np
 
+from gpuscale.backends.arrays import move
+from gpuscale.backends.cuda import tuning
 from gpuscale.backends.cuda.code import template
+from gpuscale.backends.cuda.kernels import kernel
+from gpuscale.backends.cuda.layout import element_strides
 from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
 from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split
 from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums
-from gpuscale.typing import Array, Floats
+from gpuscale.typing import Array, Counts, Floats
 
 EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)
 MOMENTS = Statistic(
     "moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16, lane_bytes=1 << 14
 )
 
+_LARGEST_PINNED_UPLOAD = 1 << 20
 _LARGEST_FLOAT32_BASE = 1e30
 """The hardware's float32 reciprocal is zero from 2^126 on."""
 
@@ -72,3 +77,15 @@ def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
     sums = reduce_columns(statistic, template("PowerSums", real, sides), block, table)
     sums = sums.reshape(per_side, sides, features)
     return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])
+
+
+def take_rows(block: Array, rows: Counts) -> Array:
+    _, features, inner = block.shape
+    device, rows = block.device.id, np.asarray(rows, np.int64)
+    # `asarray` does not wait for the stream, but leaves its buffer in CuPy's pinned pool.
+    chosen = cupy.asarray(rows) if rows.nbytes <= _LARGEST_PINNED_UPLOAD else move(rows, device)
+    out = cupy.empty((len(rows), features, 1), block.dtype)
+    take = kernel(device, "take_rows.cu", "take_rows", np.dtype(f"u{block.itemsize}"))
+    strides = element_strides(block)
+    take.spread(out.size, tuning.THREADS, block, features, inner, *strides, chosen, len(rows), out)
+    return out
