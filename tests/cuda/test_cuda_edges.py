@@ -29,7 +29,7 @@ def test_selection_is_exact_when_the_wanted_bins_do_not_fit(thread_order):
 
 @pytest.mark.parametrize("hard", [[0], [5], [0, 2, 5]], ids=str)
 def test_any_group_of_columns_may_need_further_rounds(emulator, tune, hard):
-    tune(WORK_BYTES=0)
+    tune(WORK_BYTES=0, FULLEST_BIN=2)
     X = table(6000, 6, kinds=["ties"])
     X[:, hard] = clusters_beside_a_tie(6000, seed=1)
     Pair(X).quantiles(even_levels(200))

@@ -46,7 +46,7 @@ def test_hard_columns(tune, layout, long_lanes):
     if long_lanes:  # as on a large array
         tune(PARTIAL_BYTES=1)
     for X in (hard_columns(), awkward_for_bins(ROWS, "f4"), table(ROWS, len(COLUMNS))):
-        Pair(X, layout).moments(tolerance=1e-12)
+        Pair(X, layout).moments()
     Pair(lone_outliers(), layout).moments(tolerance=5e-9)
 
 

@@ -1,6 +1,5 @@
 """The backend for CuPy arrays. Work runs on the array's device, in CuPy's current stream."""
 
-
 from gpuscale.backends.base import Backend, Flags
 from gpuscale.backends.cuda import selection, statistics
 from gpuscale.backends.cuda.map_kernels import KERNELS
