@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -65,6 +66,9 @@ class PowerTransformer(Scaler):
     round trip recovers the training values to about 1%. Without `standardize`, it is also pulled
     back until the training output is finite in the input's dtype.
 
+    Where only a few outliers would merge (under 0.1% of the values, beside a bulk with a spread of
+    its own), lambda stays at the maximum. Their inverse is finite, but does not tell them apart.
+
     Box-Cox subtracts 1 from the power, so without `standardize` values whose powers are far below
     1 round to the same output. Standardised output keeps them apart.
 
@@ -94,16 +98,17 @@ class PowerTransformer(Scaler):
         },
         "curve_needs_float64": Switch(None, needed="standardize"),
     }
-    _per_feature = ("lambdas", "_curve")
+    _per_feature = ("lambdas", "_curve", "_limits")
 
-    _offset_low: Floats | float = 0.0
     lambdas_: Floats
+    _offset_low: Floats | float = 0.0
     _largest_log: Floats | float = 0.0
     _curve: Power | None = None
     """The standardised curve as fitted. Its mean and deviation alone could overflow."""
     _limits: Floats | None = None
     """`Power.limits`: where outliers merge on the flat end of the curve, the farthest of them."""
     _rows_seen: float = math.inf
+    """For `_training_bound` alone, and so not saved."""
 
     def __init__(
         self,
@@ -203,10 +208,14 @@ class PowerTransformer(Scaler):
             return float(rise(steepest, self._largest_log).max())
 
     def _build_map(self) -> Power:
+        curve = self._assigned_curve()
+        return curve if self._limits is None else replace(curve, limits=self._limits)
+
+    def _assigned_curve(self) -> Power:
+        """The curve at `lambdas_` and `offset_`, which the user may have changed."""
         lambdas, side_count = self._vector("lambdas_"), _SIDES[self.method]
-        offset = self._vector_if(
-            side_count == 1 and hasattr(self, "offset_"), "offset_", side_count - 1.0
-        )
+        has_offset = side_count == 1 and hasattr(self, "offset_")
+        offset = self._vector_if(has_offset, "offset_", side_count - 1.0)
         low = low_part(offset, self._offset_low)
         if not self.standardize:
             return unstandardized(lambdas, side_count, offset, low, self._largest_log)

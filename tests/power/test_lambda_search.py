@@ -1,3 +1,4 @@
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -156,6 +157,30 @@ def test_a_few_outliers_do_not_decide_lambda(kind, dtype, device):
         z, (lam,) = scaler.fit_transform(x), scaler.lambdas_
         assert column.peaks_within(lam, LAMBDA_TOLERANCE[dtype])
         assert_close(z, column.transformed(lam), OUTPUT_TOLERANCE[dtype])
+        back = scaler.inverse_transform(z)
+        assert np.isfinite(back).all()
+        assert_close(back[:3000], x[:3000], 10 * OUTPUT_TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+def test_merged_outliers_come_back_finite_from_a_stored_scaler(standardize):
+    x = OUTLIERS["above shares"](np.random.default_rng(5))
+    X = np.column_stack([np.arange(len(x)), x, -x])
+    scaler = PowerTransformer(standardize=standardize).fit(X)
+    asymptotes = scaler.transform(X[-1:] * [1, 1e9, 1e9])
+    for stored in (scaler, pickle.loads(pickle.dumps(scaler))):
+        assert (abs(stored.inverse_transform(asymptotes)[0, 1:]) <= 9999).all()
+        assert -9999 <= stored.select([2]).inverse_transform(asymptotes[:, 2:]) < -1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [2000, 70_000])
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_ordinary_columns_take_two_rounds_of_sums_on_a_gpu(rows, dtype, cupy, probes):
+    random = np.random.default_rng(16)
+    columns = [random.lognormal(size=rows), random.normal(size=rows), random.gamma(2, size=rows)]
+    PowerTransformer().fit(cupy.asarray(np.column_stack(columns), dtype))
+    assert len(probes) <= 2
 
 
 @pytest.mark.usefixtures("small_sample")
