@@ -455,10 +455,11 @@ class Transformer(  # type: ignore[call-arg]
         value, width = getattr(self, name, None), self._width() or 1
         if value is None:
             raise ValueError(f"{name} was not fitted: fit {type(self).__name__} again.")
-        vector = (value if type(value) is np.ndarray else host_array(value)).ravel()
+        is_numpy = type(value) is np.ndarray or isinstance(value, np.number)
+        vector: Floats = (value if is_numpy else host_array(value)).astype(np.float64).ravel()
         if vector.size not in (1, width):
             raise ValueError(f"{name} has {vector.size} entries, but there are {width} features.")
-        return (vector if vector.size == width else vector.repeat(width)).astype(np.float64)
+        return vector if vector.size == width else vector.repeat(width)
 
     def _vector_if(self, wanted: bool, name: str, otherwise: float) -> Floats:
         return self._vector(name) if wanted else np.full(self._width() or 1, otherwise)

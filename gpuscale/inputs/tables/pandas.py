@@ -1,7 +1,8 @@
 """pandas frames, and the proxies that `cudf.pandas` puts in their place."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,6 +18,16 @@ class PandasTable(Table):
     def _read_names(self) -> list[Any]:
         return list(self.native.columns.tolist())
 
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        return list(self.native.dtypes.tolist())
+
+    def take(self, places: Sequence[int]) -> Self:
+        taken = super().take(places)
+        # Asking pandas for the dtypes takes as long as scaling a row.
+        taken._dtypes = list(map(self._dtypes.__getitem__, places))
+        return taken
+
     def _take(self, places: Sequence[int]) -> Any:
         return self.native.take(places, axis=1)
 
@@ -28,12 +39,11 @@ class PandasTable(Table):
 
     def is_sparse(self) -> bool:
         """Whether it stores only non-zeros, as `get_dummies(sparse=True)` does."""
-        fills = {getattr(dtype, "fill_value", None) for dtype in set(self.native.dtypes.tolist())}
+        fills = {getattr(dtype, "fill_value", None) for dtype in set(self._dtypes)}
         return fills == {0}
 
     def numbers(self) -> Numbers:
-        frame = self.native
-        native_dtypes = frame.dtypes.tolist()
+        frame, native_dtypes = self.native, self._dtypes
         dtypes = number_dtypes(native_dtypes)
         if dtypes is None:
             return super().numbers()
@@ -52,7 +62,7 @@ class PandasTable(Table):
         return len({id(series.to_numpy().base) for _, series in self.native.items()}) == 1
 
     def replace(self, new: Sequence[NewColumns]) -> Any:
-        dtypes = self.native.dtypes.tolist()
+        dtypes = self._dtypes
         # With no arguments this is pandas' cheapest copy that later edits cannot reach through.
         frame = self.native.assign()
         for places, matrix in new:
