@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from gpuscale.backends.base import Backend
 from gpuscale.costs import Cost
 
-INSTALL_HINT = "pip install 'gpuscale[cuda12]', or 'gpuscale[cuda13]' with a CUDA 13 driver"
+# CUDA 13 needs a recent driver, and cannot compile for a V100 or a P100 on any.
+INSTALL_HINT = "pip install 'gpuscale[cuda12]', which suits any card, in place of any other CuPy"
 MIB = 2**20
 
 

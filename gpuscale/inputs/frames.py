@@ -18,7 +18,7 @@ from gpuscale.inputs.placement import apply_map
 from gpuscale.inputs.sparse import Sparse
 from gpuscale.inputs.tables.base import DTypes, NewColumns, Table
 from gpuscale.inputs.tables.pandas import PandasTable
-from gpuscale.maps import Map, Quantile
+from gpuscale.maps import Map
 from gpuscale.typing import Array, Floats
 
 
@@ -43,13 +43,7 @@ _widened: WeakKeyDictionary[Map, dict[tuple[Any, ...], Map | None]] = WeakKeyDic
 def _for_widened(map: Map, dtypes: DTypes) -> Map:
     kept, key = _widened.setdefault(map, {}), tuple(dtypes)
     if key not in kept:
-        suited = map
-        if isinstance(map, Quantile) and not map.inverse:
-            quantiles = map.quantiles.copy()
-            for dtype in set(dtypes):
-                chosen = np.array([stored == dtype for stored in dtypes])
-                quantiles[:, chosen] = map.table(quantiles.dtype, dtype)[:, chosen]
-            suited = replace(map, quantiles=quantiles)
+        suited = map.for_widened(dtypes)
         kept[key] = None if suited is map else suited
     return kept[key] or map
 
@@ -120,29 +114,15 @@ class Frame(_Columns):
         if has_widened and self.n_features == len(self.dtypes):
             map = _for_widened(map, self.dtypes)
         # Where the columns were gathered in a copy, that can hold the result.
-        if self._is_copy and array.dtype == self.result_dtype and array.flags.f_contiguous:
-            out, block = array, self.as_block(array)
-            flags = apply_map(map, block, block, self.options.device, check)
-        else:
-            out, flags = super().apply(map, copy, check)
-        if has_widened and flags and Flags.NO_PREIMAGE in flags:
-            flags = self._invert_as_stored(map, out)
-        return out, flags
+        if not (self._is_copy and array.dtype == self.result_dtype and array.flags.f_contiguous):
+            return super().apply(map, copy, check)
+        block = self.as_block(array)  # The columns were gathered in a copy: it can hold the result.
+        return array, apply_map(map, block, block, self.options.device, check)
 
     def raise_for_bad_input(self, map: Map) -> None:
         # The result may have been written over the copy.
         self.array = self.table.numbers().matrix
         super().raise_for_bad_input(map)
-
-    def _invert_as_stored(self, map: Map, out: Array) -> Flags:
-        """Redo the narrow columns: what counts as on the domain's edge depends on the dtype."""
-        matrix, xp = self.table.numbers().matrix, namespace(out)
-        for dtype in {d for d in self.dtypes if d.kind == "f" and d != matrix.dtype}:
-            chosen = xp.array([stored == dtype for stored in self.dtypes])
-            narrow = xp.where(chosen, matrix, np.nan).astype(dtype)[:, :, None]
-            apply_map(map, narrow, narrow, self.options.device, check=False)
-            out[:, chosen] = narrow[:, chosen, 0]
-        return Flags.NO_PREIMAGE if (xp.isnan(out) > xp.isnan(matrix)).any() else Flags.NONE
 
 
 class NamedColumns(Frame):

@@ -158,8 +158,7 @@ class Sparse(Data):
         return keeps_format and is_own and (block.xp is not np or block.data.flags.writeable)
 
     def screen(self, map: Map) -> Flags:
-        block = self._block
-        return self.backend.apply(map, block, block.xp.empty_like(block.data)) & ~Flags.NO_PREIMAGE
+        return self.backend.screen(map, self._block)
 
     def raise_for_bad_input(self, map: Map) -> None:
         self.backend.check(map, self._block)

@@ -238,15 +238,20 @@ class Transformer(  # type: ignore[call-arg]
 
     @not_compiled
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
-        """Fit to `X`, then scale it. `fit_params` go to `fit`.
+        """Fit to `X`, then scale it. `fit_params` go to `fit`. A failure leaves the earlier fit.
 
         A tensor keeps its graph, but a gradient through statistics of `X` itself is refused: it
         would treat them as constants. Call `fit` and then `transform` to ask for that.
         """
-        if type(self).fit in _TAKE_DATA and type(self).transform in _TAKE_DATA:
-            result = self._fit_transform(self._open_for_fit(X), y, **fit_params)
-        else:  # A user's subclass has its own `fit` or `transform`, which expect the real X.
-            result = self.fit(X, y, **fit_params).transform(X)
+        earlier = dict(self.__dict__)
+        try:
+            if type(self).fit in _TAKE_DATA and type(self).transform in _TAKE_DATA:
+                result = self._fit_transform(self._open_for_fit(X), y, **fit_params)
+            else:  # A user's subclass has its own `fit` or `transform`, which expect the real X.
+                result = self.fit(X, y, **fit_params).transform(X)
+        except BaseException:
+            self.__dict__ = earlier
+            raise
         if is_differentiated(result) and self._learns_from_values():
             from gpuscale.inputs.torch_tensors import refuse_gradient
 

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 import sklearn
 from sklearn.exceptions import NotFittedError
 
@@ -159,3 +160,72 @@ def test_infinity_is_refused_even_where_the_fit_would_not_count_it(device):
         gs.StandardScaler(device=device).fit_transform(X, sample_weight=np.arange(40) != 7)
     with pytest.raises(ValueError, match="infinity"):
         make(gs.QuantileTransformer, subsample=3, random_state=0, device=device).fit_transform(X)
+
+
+SPIKE = np.float16([[0], [0.001], [0.002], [0.003], [500]])
+
+
+@pytest.mark.parametrize("kind", [gs.RobustScaler, gs.MADScaler])
+def test_overflow_warns_and_is_refused_in_place(kind, device):
+    with pytest.warns(UserWarning, match="overflow the output's dtype") as seen:
+        assert kind(device=device).fit_transform(SPIKE)[-1] == np.inf
+    assert [warning.filename for warning in seen] == [__file__]
+    scaler, X = kind(copy=False, device=device).fit([[0.0], [1.0]]), SPIKE.copy()
+    state = pickle.dumps(scaler)
+    with pytest.raises(ValueError, match="would overflow"):
+        scaler.fit_transform(X)
+    assert pickle.dumps(scaler) == state
+    with pytest.raises(ValueError, match="would overflow"):
+        scaler.fit(X).transform(X)
+    np.testing.assert_array_equal(X, SPIKE)
+
+
+@pytest.mark.parametrize(
+    ("scaler", "X", "params"),
+    [
+        (gs.MinMaxScaler((0, 1e6)), [0, 1], {}),
+        (gs.StandardScaler(with_mean=False, with_std=True), [60000] * 9999 + [60032], {}),
+        (gs.StandardScaler(with_std=False), [-60000] * 9 + [60000], {}),
+        (gs.StandardScaler(), [0, 0.001, 500], {"sample_weight": [1, 1, 0]}),
+        (gs.LogTransformer(base=1.00001), [0, 9], {}),
+        (gs.PowerTransformer(lambdas=3, standardize=False), [0, 100], {}),
+    ],
+)
+def test_a_fit_does_not_rule_out_overflow_where_it_can_happen(scaler, X, params):
+    with pytest.warns(UserWarning, match="overflow the output's dtype"):
+        scaler.fit_transform(np.float16(X), **params)
+
+
+def test_sparse_overflow_is_refused_in_place():
+    scaler, X = gs.MaxAbsScaler().fit([[1e-30]]), scipy.sparse.csr_array(np.float32([[1e30]]))
+    with pytest.raises(ValueError, match="would overflow"):
+        scaler.transform(X, copy=False)
+    assert X.data == np.float32(1e30)
+    with pytest.warns(UserWarning, match="overflow the output's dtype"):
+        scaler.transform(X)
+
+
+@pytest.mark.parametrize("library", ["pandas", "excel"])
+@pytest.mark.parametrize("X", [np.ones((2, 3, 4)), scipy.sparse.csr_array(np.ones((2, 3)))])
+def test_an_output_that_cannot_be_a_frame_is_refused_before_writing(X, library):
+    pytest.importorskip("pandas")
+    X = X * 5
+    scaler = gs.MaxAbsScaler(copy=False, channel_axis=1).set_output(transform=library)
+    for method in scaler.fit_transform, scaler.fit(X).transform:
+        with pytest.raises(ValueError, match="set_output|output config"):
+            method(X)
+        assert X.max() == 5
+
+
+def test_what_holds_data_but_is_none_is_told_the_way_out():
+    class AnnData:
+        X = obs = np.ones((2, 2))
+
+    with pytest.raises(TypeError, match=r"adata\.X"):
+        gs.StandardScaler().fit(AnnData())
+    with pytest.raises(TypeError, match="fit_batches"):
+        gs.StandardScaler().fit(batch for batch in [skewed()])
+    data = pytest.importorskip("torch.utils.data")
+    for X in data.DataLoader(skewed(), 8), data.TensorDataset(*data.DataLoader(skewed(), 99)):
+        with pytest.raises(TypeError, match=f"{type(X).__name__}.*fit_batches"):
+            gs.StandardScaler().fit(X)

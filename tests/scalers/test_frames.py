@@ -253,3 +253,45 @@ def test_polars_columns_that_are_no_plain_numbers():
         with pytest.raises(ValueError, match="not real numbers.* in column 'odd'"):
             gs.scale(pl.DataFrame({"odd": values}))
     assert_close(gs.scale(pl.DataFrame({"wide": [2**70, None, 2**71]})), [-1, nan, 1])
+
+
+def test_a_column_of_lists_is_told_the_way_out():
+    for values in [[1, 2], [3, 4]], [np.ones(1), np.ones(1)]:
+        with pytest.raises(ValueError, match="list or a record.* in column 'ids'. Give each entry"):
+            gs.scale(pd.DataFrame({"ids": values}))
+
+
+def test_repeated_names_are_refused():
+    with pytest.raises(ValueError, match=r"repeats \['a'\]"):
+        gs.StandardScaler(columns=["a"]).fit(pd.DataFrame([[1, 2]], columns=["a", "a"]))
+
+
+def test_overflow_of_a_narrower_column_warns():
+    X = pd.DataFrame({"narrow": np.float32([0, 1e-30, 2e-30, 3e-30, 1e30]), "wide": range(5)})
+    with pytest.warns(UserWarning, match="overflow the output's dtype"):
+        gs.RobustScaler(columns=["narrow", "wide"]).fit_transform(X)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scaled"),
+    [
+        ("Int64", "Float64"),
+        ("boolean", "Float64"),
+        ("Float32", "Float32"),
+        ("int64[pyarrow]", "double[pyarrow]"),
+        ("int8", "float64"),
+        ("category", "float64"),
+    ],
+)
+def test_pandas_reads_a_scaled_arrow_table(dtype, scaled):
+    pa = pytest.importorskip("pyarrow")
+    X = pd.DataFrame({"x": [0, 1], "kept": pd.array([3, None], "Int8")}, ["u", "v"])
+    table = pa.Table.from_pandas(X.astype({"x": dtype}))
+    Z = gs.MinMaxScaler((0.25, 0.5), columns=["x"]).fit_transform(table)
+    pd.testing.assert_frame_equal(Z.to_pandas(), X.assign(x=pd.array([0.25, 0.5], scaled)))
+
+
+def test_the_result_shares_no_edit_with_its_input():
+    X = pd.DataFrame({"x": [1.0, 2], "kept": [3.0, 4]})
+    gs.MinMaxScaler(columns=["x"]).fit_transform(X).iloc[0] = 9
+    assert X.to_numpy().tolist() == [[1, 3], [2, 4]]

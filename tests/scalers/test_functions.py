@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from sklearn import preprocessing
+from sklearn import config_context, preprocessing
 
 import gpuscale as gs
 from tests.scalers.oracles import assert_close, skewed
@@ -79,3 +79,28 @@ def test_errors_along_the_other_axis_name_the_row():
         gs.scale(X, axis=1)
     with pytest.raises(ValueError, match="infinity in row 7"):
         gs.normalize(X, axis=0)
+
+
+@pytest.mark.parametrize("X", [np.ones((2, 3, 4)), np.ones((2, 3, 4)).tolist()])
+def test_another_axis_of_images_points_to_channel_axis(X):
+    with pytest.raises(ValueError, match="X is 3-D.*channel_axis"):
+        gs.scale(X, axis=1)
+
+
+@pytest.mark.parametrize(("function", "kind", "params"), CALLS[1:])
+def test_rows_follow_the_configured_output(function, kind, params):
+    X = pd.DataFrame(skewed(), range(100, 140), list("abc"))
+    params = params | ({"n_quantiles": 3} if "n_quantiles" in params else {})
+    want = pd.DataFrame(function(X, axis=1, **params), X.index, X.columns)
+    with config_context(transform_output="pandas"):
+        pd.testing.assert_frame_equal(function(X, axis=1, **params), want)
+        assert list(function(X.to_numpy(), axis=1, **params)) == ["x0", "x1", "x2"]
+        assert type(gs.scale(X, axis=1)) is np.ndarray
+
+
+def test_help_has_the_shared_entries():
+    for name in gs.__all__:
+        assert "{shared_" not in (text := getattr(gs, name).__doc__)
+        assert "{data_" not in text
+    assert "channel_axis : int" in gs.MADScaler.__doc__
+    assert "0 scales each column" in gs.mad_scale.__doc__
