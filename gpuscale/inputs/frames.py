@@ -110,14 +110,34 @@ class Frame(_Columns):
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
-        has_widened = any(d.kind == "f" and d != array.dtype for d in set(self.dtypes))
-        if has_widened and self.n_features == len(self.dtypes):
+        narrow = {dtype for dtype in set(self.dtypes) if dtype.kind == "f" and dtype != array.dtype}
+        if narrow and self.options.one_feature:
+            narrow.clear()  # The map has no column for each of the frame's.
+        if narrow:
             map = _for_widened(map, self.dtypes)
-        # Where the columns were gathered in a copy, that can hold the result.
-        if not (self._is_copy and array.dtype == self.result_dtype and array.flags.f_contiguous):
-            return super().apply(map, copy, check)
-        block = self.as_block(array)  # The columns were gathered in a copy: it can hold the result.
-        return array, apply_map(map, block, block, self.options.device, check)
+        if self._is_copy and array.dtype == self.result_dtype and array.flags.f_contiguous:
+            out, block = array, self.as_block(array)  # The gathered columns can hold the result.
+            flags = apply_map(map, block, block, self.options.device, check)
+        else:
+            out, flags = super().apply(map, copy, check)
+        if narrow and flags == Flags.NO_PREIMAGE:
+            flags = self._invert_as_stored(map, narrow, out)
+        return out, flags
+
+    def _invert_as_stored(self, map: Map, narrow: set[np.dtype[Any]], out: Array) -> Flags:
+        """Redo the narrow columns: what counts as on the domain's edge depends on the dtype."""
+        matrix, xp = self.table.numbers().matrix, namespace(out)
+        for dtype in narrow:
+            features = self._features_of(dtype)
+            block = matrix[:, features, None].astype(dtype)
+            redone = xp.empty_like(block, out.dtype)
+            apply_map(map.take(features), block, redone, self.options.device, check=False)
+            out[:, features] = redone[:, :, 0]
+        return Flags.NO_PREIMAGE if (xp.isnan(out) > xp.isnan(matrix)).any() else Flags.NONE
+
+    def _features_of(self, dtype: np.dtype[Any]) -> list[int]:
+        """The columns whose own float dtype this is."""
+        return [feature for feature, own in enumerate(self.dtypes) if float_dtype(own) == dtype]
 
     def raise_for_bad_input(self, map: Map) -> None:
         # The result may have been written over the copy.
@@ -158,7 +178,7 @@ class NamedColumns(Frame):
             return [NewColumns(self.places, out)], False
         new, overflows, xp = [], False, namespace(out)
         for dtype in dtypes:
-            features = [at for at, own in enumerate(self.dtypes) if float_dtype(own) == dtype]
+            features = self._features_of(dtype)
             wide = out[:, features]
             with np.errstate(over="ignore"):
                 values = wide.astype(dtype, copy=False)

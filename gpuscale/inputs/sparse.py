@@ -158,7 +158,8 @@ class Sparse(Data):
         return keeps_format and is_own and (block.xp is not np or block.data.flags.writeable)
 
     def screen(self, map: Map) -> Flags:
-        return self.backend.screen(map, self._block)
+        dtype = self._block.dtype
+        return self.backend.prepare(map, dtype, dtype, self.gpu).screen(self._block)
 
     def raise_for_bad_input(self, map: Map) -> None:
         self.backend.check(map, self._block)
