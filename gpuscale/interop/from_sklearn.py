@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from sklearn import preprocessing
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 import gpuscale
 from gpuscale.inputs.readers import host_array
@@ -106,6 +106,9 @@ def _parameters_of(fitted: Any) -> dict[str, Any]:
         # Old releases checked no types, so they took 0 and 1 for switches and arrays for pairs.
         kind = type(declared.default)
         parameters[name] = kind(value) if kind in (bool, tuple) else value
+    # The release that gave quantiles their weights also changed their definition.
+    if "n_quantiles" in parameters and has_fit_parameter(fitted, "sample_weight"):
+        parameters["method"] = "averaged_inverted_cdf"
     return parameters
 
 

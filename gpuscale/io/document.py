@@ -10,12 +10,13 @@ from sklearn import config_context
 import gpuscale
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
-from gpuscale.scalers.stored import Stored, Values, require
+from gpuscale.scalers.stored import Nested, Stored, Values, require
 
 FORMAT = "gpuscale"
-VERSION = 1
+VERSION = 2
 
-_KEYS = ("format", "version", "scaler", "parameters", "output", "backend", "features", "fitted")
+_UNFITTED_KEYS = ("scaler", "parameters", "output")
+_KEYS = ("format", "version", *_UNFITTED_KEYS, "backend", "features", "fitted")
 _NAME_LISTS = {"names": "feature_names_in_", "frame_columns": "_frame_columns"}
 
 
@@ -28,11 +29,9 @@ def _exported_scalers() -> dict[str, type[Transformer]]:
     }
 
 
-def describe(scaler: Transformer) -> Values:
+def describe(scaler: Any) -> Values:
     """The document of a fitted scaler. Its numeric fields are NumPy arrays."""
-    name, state = type(scaler).__name__, vars(scaler)
-    if type(scaler) is not _exported_scalers().get(name):
-        raise TypeError(f"{name} is a subclass, and a file holds no code: use pickle instead.")
+    unfitted, state = _describe_unfitted(scaler), vars(scaler)
     fitted = dict.fromkeys(scaler._fields) | scaler._extract()
     for key, field in scaler._fields.items():
         if field.attribute and state.get(field.attribute) is not None:
@@ -40,15 +39,29 @@ def describe(scaler: Transformer) -> Values:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "scaler": name,
-        "parameters": {key: _plain(value) for key, value in scaler.get_params(deep=False).items()},
-        "output": state.get("_sklearn_output_config", {}).get("transform"),
+        **unfitted,
         "backend": state.get("backend_"),
         "features": {
             "count": _plain(scaler._width()),
             **{key: _plain(state.get(attribute)) for key, attribute in _NAME_LISTS.items()},
         },
-        "fitted": fitted,
+        "fitted": {
+            key: describe(value) if isinstance(value, Stored) else value
+            for key, value in fitted.items()
+        },
+    }
+
+
+def _describe_unfitted(scaler: Any) -> Values:
+    name, parameters = type(scaler).__name__, scaler.get_params(deep=False)
+    if type(scaler) is not _exported_scalers().get(name):
+        raise TypeError(f"{name} is a subclass, and a file holds no code: use pickle instead.")
+    if callable(parameters.get("columns")) and hasattr(scaler, "_frame_columns"):
+        parameters["columns"] = scaler._options().columns  # The names that the function chose.
+    return {
+        "scaler": name,
+        "parameters": {key: _plain(value) for key, value in parameters.items()},
+        "output": vars(scaler).get("_sklearn_output_config", {}).get("transform"),
     }
 
 
@@ -56,6 +69,8 @@ def _plain(value: Any) -> Any:
     """A parameter or a list of names as JSON values."""
     if isinstance(value, np.random.RandomState):
         return None
+    if isinstance(value, Stored):
+        return _describe_unfitted(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or isinstance(value, str | int | float):
@@ -78,16 +93,11 @@ def rebuild(document: Any) -> Transformer:
             "gpuscale"
         )
     _require_keys(document, _KEYS, "it")
-    kinds = _exported_scalers()
-    scaler = _with_parameters(
-        kinds[_choice(document, "scaler", list(kinds))], document["parameters"]
-    )
-    if output := _choice(document, "output", [None, "default", "pandas", "polars"]):
-        scaler.set_output(transform=output)
+    scaler = _rebuild_unfitted(document, version)
     if backend := _choice(document, "backend", [None, "cpu", "cuda"]):
         scaler.backend_ = backend
     _restore_features(scaler, document["features"])
-    _restore_fit(scaler, document["fitted"])
+    _restore_fit(scaler, _upgraded(type(scaler), document, "fitted", version))
     return scaler
 
 
@@ -106,17 +116,33 @@ def _choice(document: Values, key: str, options: list[Any]) -> Any:
     return document[key]
 
 
-def _with_parameters(kind: type[Transformer], given: Any) -> Transformer:
-    _require_keys(given, inspect.signature(kind).parameters, "'parameters'")
-    pairs = {
-        name: tuple(value)
-        for name, value in given.items()
-        if isinstance(value, list) and tuple in kind._parameter_constraints.get(name, ())
-    }
-    scaler = kind(**given | pairs)
+def _upgraded(kind: type[Transformer], document: Values, part: str, version: int) -> Values:
+    """The parameters or fitted fields, with the defaults or nulls of those that came later."""
+    if part == "fitted":
+        defaults = dict.fromkeys(kind._fields)
+    else:
+        defaults = {name: p.default for name, p in inspect.signature(kind).parameters.items()}
+    expected = [name for name in defaults if kind._since.get(name, 1) <= version]
+    _require_keys(document[part], expected, repr(part))
+    return {**defaults, **document[part]}
+
+
+def _rebuild_unfitted(document: Values, version: int) -> Transformer:
+    kinds = _exported_scalers()
+    kind = kinds[_choice(document, "scaler", list(kinds))]
+    parameters = _upgraded(kind, document, "parameters", version)
+    for name, value in parameters.items():
+        if isinstance(value, list) and tuple in kind._parameter_constraints.get(name, ()):
+            parameters[name] = tuple(value)
+        elif isinstance(value, dict):
+            _require_keys(value, _UNFITTED_KEYS, f"the scaler in {name!r}")
+            parameters[name] = _rebuild_unfitted(value, version)
+    scaler = kind(**parameters)
     with config_context(skip_parameter_validation=False):
         scaler._validate_params()
-    _require_names(scaler.columns, "columns", (str, int))
+    _require_names(parameters.get("columns"), "columns", (str, int))
+    if output := _choice(document, "output", [None, "default", "pandas", "polars"]):
+        scaler.set_output(transform=output)
     return scaler
 
 
@@ -136,25 +162,27 @@ def _restore_features(scaler: Transformer, features: Any) -> None:
         return
     if type(count) is not int or count < 1:
         raise ValueError(f"the feature count must be a positive integer, not {count!r:.40}")
-    columns = column_names(scaler.columns)
+    columns = column_names(getattr(scaler, "columns", None))
     for key, listed in (("names", names), ("columns", columns)):
         if listed is not None and len(listed) != count:
             raise ValueError(f"{key!r} has {len(listed)} entries for {count} features")
     if columns and names and list(columns) != names:
         raise ValueError("'columns' and 'names' differ")
+    if columns and frame_columns and not set(columns) <= set(frame_columns):
+        raise ValueError("'frame_columns' lacks some of 'columns'")
     scaler.n_features_in_ = count
     for key, attribute in _NAME_LISTS.items():
         if features[key] is not None:
             setattr(scaler, attribute, np.array(features[key], dtype=object))
 
 
-def _restore_fit(scaler: Transformer, fitted: Any) -> None:
-    _require_keys(fitted, scaler._fields, "'fitted'")
+def _restore_fit(scaler: Transformer, fitted: Values) -> None:
     values: Values = dict.fromkeys(scaler._fields)
     for name, field in scaler._fields.items():
         is_optional = isinstance(field.needed, str)
         if fitted[name] is not None:
-            values[name] = field.parse(name, fitted[name], scaler.n_features_in_)
+            value = rebuild(fitted[name]) if isinstance(field, Nested) else fitted[name]
+            values[name] = field.parse(name, value, scaler.n_features_in_)
         elif getattr(scaler, str(field.needed)) if is_optional else field.needed:
             raise ValueError(f"{name!r} is null, but the scaler needs it")
         # As in scikit-learn, the attribute of an option that is switched off is None.

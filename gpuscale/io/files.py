@@ -1,15 +1,17 @@
 """`save` and `load`."""
 
 import os
-import warnings
 from pathlib import Path
+from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.backends.dispatch import cuda_problem, parse_device
+from gpuscale.errors import warn
 from gpuscale.io import text
 from gpuscale.io.document import describe, rebuild
 from gpuscale.scalers.base import Transformer
+from gpuscale.scalers.stored import Stored
 
 
 def save(scaler: Transformer, path: str | os.PathLike[str]) -> None:
@@ -53,13 +55,22 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Transfor
     """
     try:
         scaler = rebuild(text.read(Path(path)))
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"Cannot load {os.fspath(path)!r}: {error}") from None
+    _choose_device(scaler, device)
+    return scaler
+
+
+def _choose_device(scaler: Any, device: str | None) -> None:
+    """For a scaler and for those inside it."""
+    for value in vars(scaler).values():
+        if isinstance(value, Stored):
+            _choose_device(value, device)
+    if "device" not in vars(scaler):
+        return
     kind, gpu = parse_device(scaler.device if device is None else device)
     if device is None and kind == "cuda" and (problem := cuda_problem(gpu)):
-        message = f"The saved device={scaler.device!r} is replaced by 'auto': {problem}"
-        warnings.warn(message, stacklevel=2)
+        warn(f"The saved device={scaler.device!r} is replaced by 'auto': {problem}")
         device = "auto"
     if device is not None:
         scaler.device = device
-    return scaler

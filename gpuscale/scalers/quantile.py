@@ -1,19 +1,20 @@
 """Ranks, as a uniform or a normal distribution."""
 
-import warnings
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.utils import check_random_state
 
 from gpuscale.costs import Cost
+from gpuscale.errors import warn
 from gpuscale.inputs.base import Data, SparseRule
 from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Quantile
 from gpuscale.private_apis import Interval, StrOptions
-from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.base import Scaler, takes_data
 from gpuscale.scalers.stored import LOCATION, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
@@ -26,7 +27,7 @@ class QuantileTransformer(Scaler):
     Parameters
     ----------
     n_quantiles : int, default=1000
-        How many evenly spaced quantiles to keep; at most one for each row.
+        How many evenly spaced quantiles to keep. Under "linear", at most one for each row.
     output_distribution : {"uniform", "normal"}, default="uniform"
         The distribution of the output.
     ignore_implicit_zeros : bool, default=False
@@ -36,6 +37,8 @@ class QuantileTransformer(Scaler):
         By default all rows are used, and the quantiles are exact.
     random_state : int, RandomState or None, default=None
         Seeds the subsample.
+    method : {"linear", "averaged_inverted_cdf"}, default="linear"
+        The definition of a quantile, as in NumPy: scikit-learn's up to 1.9, or from 1.10 on.
     {shared_parameters}
 
     Attributes
@@ -62,11 +65,14 @@ class QuantileTransformer(Scaler):
         "ignore_implicit_zeros": ["boolean"],
         "subsample": [Interval(Integral, 1, None, closed="left"), None],
         "random_state": ["random_state"],
+        "method": [StrOptions({"linear", "averaged_inverted_cdf"})],
     }
     _fit_cost = Cost.HEAVY
     _map_attributes = ("references_",)
     _fields: ClassVar = {"quantiles": Field("quantiles_", LOCATION, needed=True, is_table=True)}
+    _since: ClassVar = {"method": 2}
 
+    method: Literal["linear", "averaged_inverted_cdf"] = "linear"  # For pickles of 0.1.0.
     quantiles_: Floats
 
     def __init__(
@@ -77,6 +83,7 @@ class QuantileTransformer(Scaler):
         ignore_implicit_zeros: bool = False,
         subsample: int | None = None,
         random_state: int | np.random.RandomState | None = None,
+        method: Literal["linear", "averaged_inverted_cdf"] = "linear",
         copy: bool = True,
         device: str = "auto",
         channel_axis: int | None = None,
@@ -87,10 +94,32 @@ class QuantileTransformer(Scaler):
         self.ignore_implicit_zeros = ignore_implicit_zeros
         self.subsample = subsample
         self.random_state = random_state
+        self.method = method
         self.copy = copy
         self.device = device
         self.channel_axis = channel_axis
         self.columns = columns
+
+    @takes_data
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Learn each feature's quantiles.
+
+        Parameters
+        ----------
+        X : array, tensor, frame or sparse matrix of shape (n_samples, n_features)
+            NaN is skipped. 1-D input is one feature; above 2-D, see `channel_axis`.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (n_samples,), optional
+            How many times each row counts, for dense X. The quantiles are then those of
+            "averaged_inverted_cdf", over all rows.
+
+        Returns
+        -------
+        self
+        """
+        learn = partial(self._fit_source, weighted=sample_weight is not None)
+        return self._fit(X, y, learn, sample_weight)
 
     def _validate_params(self) -> None:
         super()._validate_params()
@@ -106,30 +135,37 @@ class QuantileTransformer(Scaler):
 
     def _check_fit_input(self, data: Data) -> None:
         if self.ignore_implicit_zeros and not data.is_sparse:
-            warnings.warn(
+            warn(
                 "'ignore_implicit_zeros' takes effect only with sparse matrix. This parameter "
-                "has no effect.",
-                stacklevel=4,
+                "has no effect."
             )
 
-    def _fit_source(self, source: Source) -> dict[str, Any]:
-        rows = source.rows()
-        if self.n_quantiles > rows:
-            warnings.warn(
-                f"n_quantiles ({self.n_quantiles}) is greater than the total number of samples "
-                f"({rows}). n_quantiles is set to n_samples.",
-                stacklevel=4,
-            )
-        count = min(self.n_quantiles, rows)
-        if self.subsample is not None:
+    def _fit_source(self, source: Source, weighted: bool = False) -> dict[str, Any]:
+        if self.method == "linear" and not weighted:
+            levels = self._linear_levels(source.rows())
+        else:
+            # scikit-learn goes through percents, and their rounding decides whether a level falls
+            # exactly between two rows.
+            percents = np.linspace(0, 1, self.n_quantiles) * 100
+            levels = Levels(percents / 100, 1.0, "averaged_inverted_cdf")
+        if self.subsample is not None and not weighted:
             source = source.subsample(self.subsample, check_random_state(self.random_state))
-        quantiles = source.quantiles(Levels(np.arange(count, dtype=np.float64), max(count - 1, 1)))
+        quantiles = source.quantiles(levels)
         quantiles.flags.writeable = False
         return {
-            "n_quantiles_": count,
+            "n_quantiles_": len(quantiles),
             "quantiles_": quantiles,
-            "references_": np.linspace(0, 1, count),
+            "references_": np.linspace(0, 1, len(quantiles)),
         }
+
+    def _linear_levels(self, rows: int) -> Levels:
+        if self.n_quantiles > rows:
+            warn(
+                f"n_quantiles ({self.n_quantiles}) is greater than the total number of samples "
+                f"({rows}). n_quantiles is set to n_samples."
+            )
+        count = min(self.n_quantiles, rows)
+        return Levels(np.arange(count, dtype=np.float64), max(count - 1, 1))
 
     def _width(self) -> int:
         return int(self.quantiles_.shape[-1])

@@ -51,7 +51,7 @@ def test_truncated_anywhere(load):
         (pickle.dumps(gs.Normalizer()), "not a gpuscale file"),
         (b'{"gpuscale": ' + b"[" * 100_000 + b"}", "not valid JSON"),
         (b'{"format": "gpuscale", "version": 1, "version": 1}', "same key twice"),
-        (b'{"format": "gpuscale", "version": 2, "new": 0}', "newer.*upgrade"),
+        (b'{"format": "gpuscale", "version": 3, "new": 0}', "newer.*upgrade"),
     ],
     ids=range(7),
 )

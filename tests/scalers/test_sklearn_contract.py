@@ -40,9 +40,20 @@ SAME = [
 SHARED = [name for name in gs.__all__ if name in preprocessing.__all__]
 
 
+def expected_failures(estimator):
+    if not isinstance(estimator, gs.QuantileTransformer):
+        return {}
+    reasons = {"sparse": "As in scikit-learn, sparse input takes no weights."}
+    if estimator.method == "linear":
+        reasons["dense"] = "Weights change the definition of a quantile."
+    return {f"check_sample_weight_equivalence_on_{kind}_data": why for kind, why in reasons.items()}
+
+
 @pytest.mark.filterwarnings("ignore:n_quantiles")
 @estimator_checks.parametrize_with_checks(
-    [kind() for kind in EVERY] + [gs.StandardScaler(with_mean=False)]
+    [kind() for kind in EVERY]
+    + [gs.StandardScaler(with_mean=False), gs.QuantileTransformer(method="averaged_inverted_cdf")],
+    expected_failed_checks=expected_failures,
 )
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -51,7 +62,9 @@ def test_estimator_checks(estimator, check):
 @pytest.mark.filterwarnings("ignore:n_quantiles")
 @pytest.mark.parametrize("kind", EVERY)
 def test_estimator_checks_on_the_gpu(kind, cupy):
-    estimator_checks.check_estimator(kind(device="cuda"), on_skip=None)
+    scaler = kind(device="cuda")
+    failures = expected_failures(scaler)
+    estimator_checks.check_estimator(scaler, on_skip=None, expected_failed_checks=failures)
 
 
 @pytest.mark.parametrize("kind", EVERY)
@@ -90,8 +103,8 @@ def test_attributes_and_results_match_on_ordinary_data(name, params, device):
     X, new = skewed() - 1, skewed(seed=1) * 3 - 5
     if name != "Normalizer" and "subsample" not in params:
         X[3, 1] = np.nan
-    ours = getattr(gs, name)(**params, device=device).fit(X)
     theirs = getattr(preprocessing, name)(**params).fit(X)
+    ours = clone(gs.from_sklearn(theirs)).set_params(device=device).fit(X)
     assert not [method for method in dir(theirs) if method[0] != "_" and not hasattr(ours, method)]
     for attribute, want in vars(theirs).items():
         if attribute.endswith("_"):
