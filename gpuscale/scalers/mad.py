@@ -7,7 +7,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpuscale.scalers.centered import CenteredScaler
-from gpuscale.scalers.spread import is_constant, span_between
+from gpuscale.scalers.noise import is_constant_bulk, percentiles_and_largest
+from gpuscale.scalers.spread import span_between
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
 
@@ -62,10 +63,12 @@ class MADScaler(CenteredScaler):
         self.columns = columns
 
     def _fit_source(self, source: Source) -> dict[str, Any]:
-        (median,) = source.quantiles(MEDIAN)
+        found, largest = percentiles_and_largest(source, {50.0})
+        median = found[50.0]
         if not self.with_scaling:
             return self._attributes(median, None)
         (mad,) = source.quantiles(MEDIAN, median)
         factor = 1 / NORMAL_MAD if self.unit_variance else 1.0
-        scale, shrink = span_between(np.zeros_like(mad), mad, factor)
-        return self._attributes(median, (np.where(is_constant(mad, median), 1.0, scale), shrink))
+        constant = is_constant_bulk(mad, median, largest, source.epsilon)
+        scale, shrink = span_between(np.zeros_like(mad), mad, constant, factor)
+        return self._attributes(median, (np.where(constant, 1.0, scale), shrink))

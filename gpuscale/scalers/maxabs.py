@@ -9,7 +9,6 @@ from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
-from gpuscale.scalers.spread import scale_from
 from gpuscale.scalers.stored import SAMPLES_SEEN, SCALE, SIZE, Field
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
@@ -76,7 +75,8 @@ class MaxAbsScaler(IncrementalScaler):
         if resume:
             size = np.fmax(size, self._vector("max_abs_"))
             rows += self.n_samples_seen_
-        return {"max_abs_": size, "scale_": scale_from(size, size), "n_samples_seen_": rows}
+        scale = np.where(size == 0, 1.0, size)
+        return {"max_abs_": size, "scale_": scale, "n_samples_seen_": rows}
 
     def _build_map(self) -> Affine:
         scale = self._vector("scale_")

@@ -10,6 +10,7 @@ from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
+from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant
 from gpuscale.scalers.spread import same, span_between
 from gpuscale.scalers.stored import ANY, LOCATION, POSITIVE, SAMPLES_SEEN, Field, Values, require
 from gpuscale.sources.base import Source
@@ -56,10 +57,13 @@ class MinMaxScaler(IncrementalScaler):
         "data_max": Field("data_max_", LOCATION, nan_only_with="data_min"),
         "scale": Field("scale_", POSITIVE, needed=True, nan_only_with="data_min"),
         "min": Field("min_", ANY, needed=True),
+        "epsilon": EPSILON,
     }
+    _since: ClassVar = {"epsilon": 2}
     _per_feature = ("data_range_",)
 
     n_samples_seen_: int
+    _epsilon: Floats | float = EPSILON_64
 
     def __init__(
         self,
@@ -105,12 +109,15 @@ class MinMaxScaler(IncrementalScaler):
     def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
         extrema = source.extrema()
         low, high, rows = extrema.minimum, extrema.maximum, extrema.rows
+        epsilon = source.epsilon
         if resume:
+            epsilon = np.maximum(epsilon, self._epsilon)
             low = np.fmin(low, self._vector("data_min_"))
             high = np.fmax(high, self._vector("data_max_"))
             rows += self.n_samples_seen_
         with np.errstate(all="ignore"):
-            slope, intercept = self._line(low, *span_between(low, high))
+            constant = is_constant(high - low, high, epsilon)
+            slope, intercept = self._line(low, *span_between(low, high, constant))
             return {
                 "data_min_": low,
                 "data_max_": high,
@@ -118,6 +125,7 @@ class MinMaxScaler(IncrementalScaler):
                 "scale_": slope,
                 "min_": intercept,
                 "n_samples_seen_": rows,
+                "_epsilon": epsilon,
             }
 
     def _line(self, low: Floats, scale: Floats, shrink: Floats) -> tuple[Floats, Floats]:
@@ -141,7 +149,7 @@ class MinMaxScaler(IncrementalScaler):
         if not hasattr(self, "data_min_"):
             return (bottom - intercept) / slope, span / slope, 1.0
         low = self._vector("data_min_")
-        scale, shrink = span_between(low, self._vector("data_max_"))
+        scale, shrink = span_between(low, self._vector("data_max_"), constant=slope == span)
         fitted_slope, fitted_intercept = self._line(low, scale, shrink)
         assigned = ~(same(slope, fitted_slope) & same(intercept, fitted_intercept))
         if assigned.any():

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.private_apis import StrOptions
 from gpuscale.scalers.centered import CenteredScaler
+from gpuscale.scalers.noise import is_constant_between, percentiles_and_largest
 from gpuscale.scalers.spread import span_between
 from gpuscale.scalers.stored import LOCATION, Field, Values, require
 from gpuscale.sources.base import Source
-from gpuscale.summaries import Levels
 from gpuscale.typing import Floats
 
 
@@ -124,14 +124,15 @@ class RobustScaler(CenteredScaler):
     def _fit_source(self, source: Source) -> dict[str, Any]:
         low, high = self.quantile_range
         middle = 50.0 if self.center == "median" else low
-        wanted = [low, high] if self.with_scaling else []
-        percents = sorted({*wanted, middle} if self.with_centering or not wanted else {*wanted})
-        table = source.quantiles(Levels(np.array(percents, np.float64), 100.0))
-        found = dict(zip(percents, table, strict=True))
+        wanted = {low, high} if self.with_scaling else set()
+        found, largest = percentiles_and_largest(
+            source, {*wanted, middle} if self.with_centering else wanted
+        )
         span = quartiles = None
         if self.with_scaling:
             normal_span = ndtri(high / 100) - ndtri(low / 100) if self.unit_variance else 1.0
-            span = span_between(found[low], found[high], 1 / normal_span)
+            constant = is_constant_between(found[low], found[high], largest, source.epsilon)
+            span = span_between(found[low], found[high], constant, 1 / normal_span)
             if (low, high) == (25, 75):
                 quartiles = np.array([found[low], found[high]])
         return {**self._attributes(found.get(middle), span), "_quartiles": quartiles}

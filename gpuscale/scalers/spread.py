@@ -1,4 +1,4 @@
-"""From a column's spread to its scale: the rules for constant and for enormous columns."""
+"""From a column's spread to its scale: also where that is beyond float64."""
 
 import numpy as np
 
@@ -6,26 +6,16 @@ from gpuscale.errors import BadColumnError
 from gpuscale.maps import Affine
 from gpuscale.typing import Floats
 
-NOISE = 4 * np.finfo(np.float64).eps
-"""A spread of at most this share of a column's size is rounding, not signal."""
-
 SHRINK = 0.25
 """A spread that overflows float64 is kept times this. Saved files rely on the value."""
 
 
-def is_constant(spread: Floats, size: Floats) -> np.ndarray:
-    return spread <= NOISE * np.abs(size)
-
-
-def scale_from(spread: Floats, size: Floats) -> Floats:
-    """The spread, or 1 where the column is constant."""
-    return np.where(is_constant(spread, size), 1.0, spread)
-
-
-def span_between(low: Floats, high: Floats, factor: float = 1.0) -> tuple[Floats, Floats]:
+def span_between(
+    low: Floats, high: Floats, constant: np.ndarray, factor: float = 1.0
+) -> tuple[Floats, Floats]:
     """`(high - low) * factor` as a finite scale and its `shrink`. A constant column's span is 1."""
     with np.errstate(over="ignore"):
-        scale = scale_from(high - low, high) * factor
+        scale = np.where(constant, 1.0, high - low) * factor
         wide = np.isinf(scale)
         if not wide.any():
             return scale, np.ones_like(scale)

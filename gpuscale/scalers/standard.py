@@ -15,11 +15,15 @@ from gpuscale.private_apis import Interval
 from gpuscale.scalers.base import Scaler, centering_rule, takes_data
 from gpuscale.scalers.callbacks import CallsBack
 from gpuscale.scalers.incremental import IncrementalScaler
-from gpuscale.scalers.spread import SHRINK, affine, same, scale_from
+from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant
+from gpuscale.scalers.spread import SHRINK, affine, same
 from gpuscale.scalers.stored import LOCATION, SAMPLES_SEEN, SCALE, SIZE, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
+
+STD_OF_RANGE = 0.25
+"""About how much of its range the standard deviation of noise is."""
 
 
 class StandardScaler(CallsBack, IncrementalScaler):
@@ -65,11 +69,14 @@ class StandardScaler(CallsBack, IncrementalScaler):
         "std": Field(None, SIZE),
         "variance": Field("var_", SIZE),
         "scale": Field("scale_", SCALE, needed="with_std", nan_only_with="variance"),
+        "epsilon": EPSILON,
     }
+    _since: ClassVar = {"epsilon": 2}
     _per_feature = ("_moments",)
     __metadata_request__transform: ClassVar = {"copy": None}
     __metadata_request__inverse_transform: ClassVar = {"copy": None}
 
+    _epsilon: Floats | float = EPSILON_64
     _moments: Moments | None = None
     """What the attributes lose: the mean's low part, and a deviation whose square overflows."""
 
@@ -132,14 +139,16 @@ class StandardScaler(CallsBack, IncrementalScaler):
         self, source: Source, resume: bool = False, weighted: bool = False, is_final: bool = True
     ) -> dict[str, Any]:
         """Unless the fit `is_final`, a column too short for `ddof` waits with a scale of NaN."""
-        moments = source.moments()
+        moments, epsilon = source.moments(), source.epsilon
         if resume:
+            epsilon = np.maximum(epsilon, self._epsilon)
             moments = self._moments_so_far().merge(moments)
             weighted |= np.asarray(self.n_samples_seen_).dtype.kind == "f"
         count = moments.count
         seen = count[0] if count.min() == count.max() else count
         fitted = {
             "_moments": moments,
+            "_epsilon": epsilon,
             "n_samples_seen_": seen.astype(np.float64 if weighted else np.int64),
             "mean_": moments.mean.copy() if self.with_mean or self.with_std else None,
             "var_": None,
@@ -150,7 +159,8 @@ class StandardScaler(CallsBack, IncrementalScaler):
                 self._require_enough_rows(count)
             with np.errstate(over="ignore"):
                 std = moments.std * self._correction(count) if self.ddof else moments.std
-                fitted.update(var_=std * std, scale_=scale_from(std, moments.mean))
+                constant = is_constant(std, moments.mean, epsilon, share=STD_OF_RANGE)
+                fitted.update(var_=std * std, scale_=np.where(constant, 1.0, std))
         return fitted
 
     def _correction(self, count: Floats) -> Floats | float:

@@ -47,6 +47,7 @@ def test_round_trip_is_exact(name, path):
         - vars(loaded).keys()
         - {
             "_plans",
+            "_rows_seen",
             *(key for key, value in vars(scaler).items() if value is None),
             *(["_moments"] if name == "standard_idle" else []),
         }

@@ -1,0 +1,67 @@
+"""Telling a column's spread from rounding noise, which would blow up every later value.
+
+`epsilon` is the machine epsilon of the dtype that a column was stored in.
+"""
+
+import numpy as np
+
+from gpuscale.scalers.stored import SCALE, OneOrEach
+from gpuscale.sources.base import Source
+from gpuscale.summaries import Levels
+from gpuscale.typing import Floats
+
+EPSILON_32, EPSILON_64 = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
+EPSILON = OneOrEach("_epsilon", SCALE)
+"""For `partial_fit`, which judges by the coarsest dtype of all the batches."""
+
+
+def _noise(epsilon: Floats | float) -> Floats | float:
+    """Ten roundings, as in scikit-learn. In a half type that is up to 8% of a value, so four."""
+    return epsilon * (4 + 6 * (epsilon <= EPSILON_32))
+
+
+def is_constant(
+    spread: Floats, size: Floats, epsilon: Floats | float = EPSILON_64, share: float = 1.0
+) -> np.ndarray:
+    """Where a range, or a spread that is some `share` of it, is a few roundings of this size.
+
+    Above a size of 1 the bound stops growing, since float32 coordinates and timestamps have real
+    spread in their last bits. Only the rounding of the float64 statistics is noise at any size.
+    """
+    size, noise = np.abs(size), _noise(epsilon) * share
+    return (spread <= 4 * EPSILON_64 * size) | (spread < noise * np.minimum(size, 1.0))
+
+
+def is_constant_bulk(
+    spread: Floats, middle: Floats, largest: Floats, epsilon: Floats | float
+) -> np.ndarray:
+    """The same for the spread of the bulk of a column, which lies about `middle`.
+
+    Where sums should cancel they leave residue around zero, which is as large as a rounding of
+    the column's `largest` values.
+    """
+    constant = is_constant(spread, middle, epsilon)
+    noise = _noise(np.minimum(epsilon, EPSILON_32))
+    if not (spread < noise).any():
+        return constant
+    size = np.minimum(largest, 1.0)
+    # Real data in small units reaches below float32's noise, and its largest value may be a fill
+    # value. Such a bulk lies away from zero, or is far smaller than any residue of that value.
+    may_be_residue = (abs(middle) <= spread) & (spread > noise**2 * largest)
+    return constant | (spread < np.where(may_be_residue, noise, _noise(EPSILON_64)) * size)
+
+
+def is_constant_between(
+    low: Floats, high: Floats, largest: Floats, epsilon: Floats | float
+) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return is_constant_bulk(high - low, high / 2 + low / 2, largest, epsilon)
+
+
+def percentiles_and_largest(
+    source: Source, percents: set[float]
+) -> tuple[dict[float, Floats], Floats]:
+    """Each column's percentiles, and from the same passes its largest magnitude."""
+    ordered = sorted({0.0, *percents, 100.0})
+    table = source.quantiles(Levels(np.array(ordered, np.float64), 100.0))
+    return dict(zip(ordered, table, strict=True)), np.maximum(-table[0], table[-1])
