@@ -57,7 +57,7 @@ def _describe_unfitted(scaler: Any) -> Values:
     if type(scaler) is not _exported_scalers().get(name):
         raise TypeError(f"{name} is a subclass, and a file holds no code: use pickle instead.")
     if callable(parameters.get("columns")) and hasattr(scaler, "_frame_columns"):
-        parameters["columns"] = scaler._options().columns  # The names that the function chose.
+        parameters["columns"] = scaler._column_names()  # The names that the function chose.
     return {
         "scaler": name,
         "parameters": {key: _plain(value) for key, value in parameters.items()},

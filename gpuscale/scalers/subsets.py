@@ -18,13 +18,14 @@ S = TypeVar("S", bound=Any)
 def subset(scaler: S, columns: Any) -> S:
     check_is_fitted(scaler)
     width, state = scaler._width(), scaler.__getstate__()
-    labels = scaler._options().columns if "_frame_columns" in state else None
+    labels = scaler._column_names() if "_frame_columns" in state else None
     names = state.get("feature_names_in_")
     positions = _positions(columns, width, names if labels is None else labels)
     declared = [field.attribute for field in scaler._fields.values()] + [*scaler._per_feature]
     for name in state.keys() & declared:
         state[name] = _take(state[name], positions, width)
-    state.pop("_suspects", None)
+    for name in ("_suspects", "_selected_columns"):
+        state.pop(name, None)
     state["n_features_in_"] = len(positions)
     if names is not None:
         state["feature_names_in_"] = names[positions]
