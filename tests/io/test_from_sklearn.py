@@ -66,7 +66,7 @@ def test_names_output_and_routing_carry_over():
     with sklearn.config_context(enable_metadata_routing=True):
         original = sk.StandardScaler().set_output(transform="pandas")
         scaler = gs.from_sklearn(original.set_fit_request(sample_weight=True).fit(frame))
-        assert scaler.get_metadata_routing().fit.requests == {"sample_weight": True}
+        assert scaler.get_metadata_routing().consumes("fit", ["sample_weight"])
     pd.testing.assert_frame_equal(scaler.transform(frame), original.transform(frame))
 
 

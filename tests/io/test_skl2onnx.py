@@ -24,7 +24,7 @@ def run(graph, data):
     return session.run(None, {name: data[[name]].values if framed else data for name in names})[0]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("scaler", CONVERTIBLE, ids=repr)
 def test_the_graph_gives_the_transform(scaler, dtype):
     data = data_for(scaler).astype(dtype)

@@ -9,6 +9,7 @@ import pytest
 import sklearn
 from sklearn import preprocessing
 from sklearn.base import clone
+from sklearn.callback import FitCallback
 from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
@@ -173,7 +174,7 @@ def test_functions_follow_the_global_output_setting_where_scikit_learns_do(name)
 def test_standard_scaler_calls_its_callbacks(method):
     X, events = skewed(), []
 
-    class Recorder:
+    class Recorder(FitCallback):
         def setup(self, estimator, context):
             events.append("setup")
 
@@ -188,6 +189,42 @@ def test_standard_scaler_calls_its_callbacks(method):
 
     getattr(gs.StandardScaler().set_callbacks(Recorder()), method)(X)
     assert events == ["setup", X.shape, len(X), "teardown"]
+
+
+@pytest.mark.skipif(not hasattr(FitCallback, "get_metadata_routing"), reason="needs 1.10")
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_metadata_is_routed_to_the_callbacks_that_request_it(method):
+    seen = []
+
+    class Reader(FitCallback):
+        def setup(self, estimator, context): ...
+
+        def on_fit_task_begin(self, estimator, context): ...
+
+        def on_fit_task_end(self, estimator, context, *, note=None):
+            seen.append(note)
+
+        def teardown(self, estimator, context): ...
+
+    with sklearn.config_context(enable_metadata_routing=True):
+        scaler = gs.StandardScaler().set_callbacks(Reader().set_on_fit_task_end_request(note=True))
+        getattr(scaler, method)(skewed(), sample_weight=np.ones(40), note="hello")
+    assert seen == ["hello"]
+    with pytest.raises(TypeError, match="unexpected keyword arguments.*note"):
+        getattr(scaler, method)(skewed(), note="hello")
+
+
+@pytest.mark.parametrize("n_quantiles", [1, 11, 1000])
+def test_averaged_quantiles_are_numpys_and_weights_repeat_rows(n_quantiles, device):
+    X, weights = skewed(100), np.arange(100) % 4
+    X[3, 1] = np.nan
+    percents, method = np.linspace(0, 1, n_quantiles) * 100, "averaged_inverted_cdf"
+    scaler = gs.QuantileTransformer(n_quantiles=n_quantiles, method=method, device=device)
+    assert_close(scaler.fit(X).quantiles_, np.nanpercentile(X, percents, 0, method=method))
+    want = np.nanpercentile(X.repeat(weights, axis=0), percents, 0, method=method)
+    Z = scaler.set_params(method="linear").fit_transform(X, sample_weight=weights)
+    assert_close(scaler.quantiles_, want)
+    assert_close(Z, scaler.transform(X))
 
 
 def test_a_subclass_sees_the_users_own_input():
