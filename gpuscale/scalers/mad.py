@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpuscale.scalers.centered import CenteredScaler
-from gpuscale.scalers.noise import is_constant_bulk, percentiles_and_largest
+from gpuscale.scalers.noise import is_constant, is_residue, percentiles_and_largest
 from gpuscale.scalers.spread import span_between
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
@@ -69,6 +69,7 @@ class MADScaler(CenteredScaler):
             return self._attributes(median, None)
         (mad,) = source.quantiles(MEDIAN, median)
         factor = 1 / NORMAL_MAD if self.unit_variance else 1.0
-        constant = is_constant_bulk(mad, median, largest, source.epsilon)
+        constant = is_constant(mad, median, source.epsilon)
+        constant |= is_residue(mad, abs(median) <= mad, largest, source.epsilon)
         scale, shrink = span_between(np.zeros_like(mad), mad, constant, factor)
         return self._attributes(median, (np.where(constant, 1.0, scale), shrink))

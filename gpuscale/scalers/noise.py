@@ -32,30 +32,28 @@ def is_constant(
     return (spread <= 4 * EPSILON_64 * size) | (spread < noise * np.minimum(size, 1.0))
 
 
-def is_constant_bulk(
-    spread: Floats, middle: Floats, largest: Floats, epsilon: Floats | float
+def is_residue(
+    spread: Floats, holds_zero: np.ndarray, largest: Floats, epsilon: Floats | float
 ) -> np.ndarray:
-    """The same for the spread of the bulk of a column, which lies about `middle`.
+    """Where the spread of a column's bulk is a rounding of its `largest` value.
 
-    Where sums should cancel they leave residue around zero, which is as large as a rounding of
-    the column's `largest` values.
+    Sums that should cancel, such as settled balances beside open ones, leave such residue.
     """
-    constant = is_constant(spread, middle, epsilon)
     noise = _noise(np.minimum(epsilon, EPSILON_32))
-    if not (spread < noise).any():
-        return constant
-    size = np.minimum(largest, 1.0)
     # Real data in small units reaches below float32's noise, and its largest value may be a fill
     # value. Such a bulk lies away from zero, or is far smaller than any residue of that value.
-    may_be_residue = (abs(middle) <= spread) & (spread > noise**2 * largest)
-    return constant | (spread < np.where(may_be_residue, noise, _noise(EPSILON_64)) * size)
+    noise = np.where(holds_zero & (spread > noise**2 * largest), noise, _noise(EPSILON_64))
+    return spread < noise * np.minimum(largest, 1.0)
 
 
 def is_constant_between(
     low: Floats, high: Floats, largest: Floats, epsilon: Floats | float
 ) -> np.ndarray:
+    """Where two quantiles differ by noise of either kind."""
     with np.errstate(over="ignore"):
-        return is_constant_bulk(high - low, high / 2 + low / 2, largest, epsilon)
+        spread = high - low
+    residue = is_residue(spread, (low <= 0) & (high >= 0), largest, epsilon)
+    return residue | is_constant(spread, high, epsilon)
 
 
 def percentiles_and_largest(

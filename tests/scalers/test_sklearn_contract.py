@@ -15,6 +15,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
+from sklearn.utils.validation import has_fit_parameter
 
 import gpuscale as gs
 from tests.scalers.oracles import EVERY, assert_close, make, skewed
@@ -104,6 +105,10 @@ def test_attributes_and_results_match_on_ordinary_data(name, params, device):
     X, new = skewed() - 1, skewed(seed=1) * 3 - 5
     if name != "Normalizer" and "subsample" not in params:
         X[3, 1] = np.nan
+    if "subsample" in params and has_fit_parameter(
+        preprocessing.QuantileTransformer, "sample_weight"
+    ):
+        pytest.skip("From 1.10 on, scikit-learn draws rows with replacement.")
     theirs = getattr(preprocessing, name)(**params).fit(X)
     ours = clone(gs.from_sklearn(theirs)).set_params(device=device).fit(X)
     assert not [method for method in dir(theirs) if method[0] != "_" and not hasattr(ours, method)]
