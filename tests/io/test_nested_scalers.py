@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ from tests.io.samples import ORDINARY
 
 
 class Wrapper(Scaler):
-    _parameter_constraints = {"scaler": [Scaler]}
-    _fields = {"keys": Keys("keys_", needed=True), "inner": Nested("inner_", needed=True)}
+    _parameter_constraints: ClassVar = {"scaler": [Scaler]}
+    _fields: ClassVar = {"keys": Keys("keys_", needed=True), "inner": Nested("inner_", needed=True)}
     copy, device, channel_axis, columns = True, "cpu", None, None
 
     def __init__(self, scaler):
