@@ -1,6 +1,9 @@
 """Cuts a block into strips, one task each, and strips into tiles that stay in cache.
 
 The cuts depend on the block's shape alone, so results do not depend on the number of threads.
+NumPy is fast only when its inner loop is long, so a tile of narrow rows is seen with `fold` rows
+side by side as one. Each place in such a long row is a lane: reductions first run down the lanes,
+and `finish` then combines the lanes of each feature.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,8 +25,6 @@ R = TypeVar("R")
 # Sizes in values, measured on an AMD EPYC with 512 kB of L2 cache a core.
 TILE = 1 << 16
 """For long formulas, whose temporaries should stay in cache."""
-MEDIUM_TILE = 3 << 15
-"""For long formulas with less scratch memory a value: fewer calls, so less waiting for the GIL."""
 LARGE_TILE = 1 << 18
 """For a few cheap steps, between which threads would otherwise queue for the GIL."""
 HUGE_TILE = 1 << 19
@@ -45,11 +46,14 @@ class Cut(NamedTuple):
     features: int = LARGE_TILE
 
 
-SMALL, MEDIUM, LARGE, HUGE = Cut(), Cut(MEDIUM_TILE), Cut(LARGE_TILE), Cut(HUGE_TILE)
+SMALL, LARGE, HUGE = Cut(), Cut(LARGE_TILE), Cut(HUGE_TILE)
 
 
 def arrange(block: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
-    """Views of equally shaped blocks, with the rows split as they lie in the first one's memory."""
+    """Views of equally shaped blocks, with the rows along the axis that suits the first's memory.
+
+    That is `outer` if a row's values are adjacent, and `inner` if a column's are.
+    """
     blocks = [block, *others]
     outer, features, inner = block.shape
     if outer > 1 and inner > 1:
@@ -127,7 +131,7 @@ class Strip:
         return values.repeat(self.fold, axis=-3) if self.fold > 1 else values
 
     def reduce(self, ufunc: np.ufunc, tile: np.ndarray, dtype: Any = None) -> np.ndarray:
-        """The fast part of a reduction over rows. The lanes of a strip's tiles can be combined."""
+        """A tile reduced to one value a lane. Combine those of a strip's tiles, then `finish`."""
         if self.inner:
             return ufunc.reduce(tile, axis=-4, dtype=dtype)
         if tile.shape[-4] == 1 and tile.shape[-2] > MANY_RUNS and dtype is None:
