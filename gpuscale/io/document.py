@@ -10,7 +10,7 @@ from sklearn import config_context
 import gpuscale
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
-from gpuscale.scalers.stored import Nested, Stored, Values, require
+from gpuscale.scalers.stored import NON_FINITE, Nested, Stored, Values, require
 
 FORMAT = "gpuscale"
 VERSION = 2
@@ -73,7 +73,9 @@ def _plain(value: Any) -> Any:
         return _describe_unfitted(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, float):
+        return NON_FINITE.get(repr(value), value)
+    if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Collection):
         return [_plain(item) for item in value]
@@ -133,7 +135,7 @@ def _rebuild_unfitted(document: Values, version: int) -> Transformer:
     parameters = _upgraded(kind, document, "parameters", version)
     for name, value in parameters.items():
         if isinstance(value, list) and tuple in kind._parameter_constraints.get(name, ()):
-            parameters[name] = tuple(value)
+            parameters[name] = tuple(float(x) if x in NON_FINITE.values() else x for x in value)
         elif isinstance(value, dict):
             _require_keys(value, _UNFITTED_KEYS, f"the scaler in {name!r}")
             parameters[name] = _rebuild_unfitted(value, version)

@@ -7,15 +7,15 @@ import numpy as np
 from gpuscale.costs import Cost
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
-from gpuscale.scalers.base import Scaler, centering_rule
+from gpuscale.scalers.bounded import BoundedScaler
 from gpuscale.scalers.spread import affine, unshrunk
 from gpuscale.scalers.stored import LOCATION, POSITIVE, SCALE, Field, Values, require
 from gpuscale.typing import Floats
 
 
-class CenteredScaler(Scaler):
+class CenteredScaler(BoundedScaler):
     _parameter_constraints: ClassVar = {
-        **Scaler._parameter_constraints,
+        **BoundedScaler._parameter_constraints,
         "with_centering": ["boolean"],
         "with_scaling": ["boolean"],
         "unit_variance": ["boolean"],
@@ -35,7 +35,7 @@ class CenteredScaler(Scaler):
     """Stands in for the entries of `scale_` that overflowed, if any did."""
 
     def _sparse_rule(self) -> SparseRule:
-        return centering_rule("with_centering", self.with_centering)
+        return self._zeros_rule("with_centering")
 
     def _attributes(
         self, center: Floats | None, span: tuple[Floats, Floats] | None
@@ -48,7 +48,7 @@ class CenteredScaler(Scaler):
             "_shrunk_scale": span[0] if span is not None and span[1].min() < 1 else None,
         }
 
-    def _build_map(self) -> Affine:
+    def _unbounded_map(self) -> Affine:
         center = self._vector_if(self.with_centering, "center_", 0.0)
         scale = self._vector_if(self.with_scaling, "scale_", 1.0)
         return affine(center, scale, self._shrunk_scale)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from gpuscale.scalers.bounded import Clip
 from gpuscale.scalers.centered import CenteredScaler
-from gpuscale.scalers.noise import is_constant, is_residue, percentiles_and_largest
+from gpuscale.scalers.noise import is_constant, is_residue
+from gpuscale.scalers.percentiles import percentiles_and_largest
 from gpuscale.scalers.spread import span_between
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
@@ -28,6 +30,7 @@ class MADScaler(CenteredScaler):
         Whether to subtract the median, and whether to divide by the MAD.
     unit_variance : bool, default=False
         Multiply the MAD by 1.4826..., so that normally distributed features get a variance of 1.
+    {bounds}
     {shared_parameters}
 
     Attributes
@@ -50,6 +53,8 @@ class MADScaler(CenteredScaler):
         with_scaling: bool = True,
         unit_variance: bool = False,
         copy: bool = True,
+        clip: Clip = None,
+        soft_clip: float | None = None,
         device: str = "auto",
         channel_axis: int | None = None,
         columns: Sequence[str] | None = None,
@@ -57,6 +62,8 @@ class MADScaler(CenteredScaler):
         self.with_centering = with_centering
         self.with_scaling = with_scaling
         self.unit_variance = unit_variance
+        self.clip = clip
+        self.soft_clip = soft_clip
         self.copy = copy
         self.device = device
         self.channel_axis = channel_axis

@@ -6,15 +6,32 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpuscale.costs import Cost
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
-from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant
+from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant, is_constant_between
+from gpuscale.scalers.percentiles import percentiles_and_largest, require_percentiles
 from gpuscale.scalers.spread import same, span_between
 from gpuscale.scalers.stored import ANY, LOCATION, POSITIVE, SAMPLES_SEEN, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
+
+
+class _UnlessPercentiles:
+    """A method that `hasattr` does not find, as meta-estimators ask, and that says why."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, scaler: Any, owner: type) -> Any:
+        if getattr(scaler, "quantile_range", None) is not None:
+            raise AttributeError(
+                "There is no partial_fit with quantile_range, since exact percentiles do not "
+                "merge. Use fit_batches."
+            )
+        return self._method.__get__(scaler, owner)
 
 
 class MinMaxScaler(IncrementalScaler):
@@ -26,12 +43,15 @@ class MinMaxScaler(IncrementalScaler):
         Where the training data lands. A constant column lands on its bottom.
     clip : bool, default=False
         Keep transformed values inside `feature_range`.
+    quantile_range : tuple (low, high), optional
+        Exact percentiles that stand in for the extrema. With `clip`, this is a percentile
+        stretch. There is then no `partial_fit`.
     {shared_parameters}
 
     Attributes
     ----------
     data_min_, data_max_, data_range_ : ndarray of shape (n_features,)
-        The extrema seen, and their distance.
+        The extrema or percentiles seen, and their distance.
     scale_, min_ : ndarray of shape (n_features,)
         The transform as `x * scale_ + min_`.
     n_samples_seen_ : int
@@ -49,6 +69,7 @@ class MinMaxScaler(IncrementalScaler):
         **Scaler._parameter_constraints,
         "feature_range": [tuple],
         "clip": ["boolean"],
+        "quantile_range": [tuple, None],
     }
     _map_attributes = ("scale_", "min_")
     _fields: ClassVar = {
@@ -59,9 +80,10 @@ class MinMaxScaler(IncrementalScaler):
         "min": Field("min_", ANY, needed=True),
         "epsilon": EPSILON,
     }
-    _since: ClassVar = {"epsilon": 2}
+    _since: ClassVar = {"quantile_range": 2, "epsilon": 2}
     _per_feature = ("data_range_",)
 
+    quantile_range: tuple[float, float] | None = None  # For pickles of 0.1.0.
     n_samples_seen_: int
     _epsilon: Floats | float = EPSILON_64
 
@@ -71,19 +93,32 @@ class MinMaxScaler(IncrementalScaler):
         *,
         copy: bool = True,
         clip: bool = False,
+        quantile_range: tuple[float, float] | None = None,
         device: str = "auto",
         channel_axis: int | None = None,
         columns: Sequence[str] | None = None,
     ) -> None:
         self.feature_range = feature_range
         self.clip = clip
+        self.quantile_range = quantile_range
         self.copy = copy
         self.device = device
         self.channel_axis = channel_axis
         self.columns = columns
 
+    partial_fit = _UnlessPercentiles(IncrementalScaler.partial_fit)  # type: ignore[assignment]
+
+    @property
+    def _fit_cost(self) -> Cost:  # type: ignore[override]
+        return Cost.LIGHT if self.quantile_range is None else Cost.SELECTION
+
+    def _fits_in_one_pass(self) -> bool:
+        return self.quantile_range is None
+
     def _validate_params(self) -> None:
         super()._validate_params()
+        if self.quantile_range is not None:
+            require_percentiles(self.quantile_range, may_coincide=False)
         bottom, span = self._target()
         if span <= 0:
             raise ValueError(
@@ -107,16 +142,27 @@ class MinMaxScaler(IncrementalScaler):
         return SparseRule(refusal=(TypeError, message))
 
     def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
-        extrema = source.extrema()
+        if self.quantile_range is not None:
+            found, largest = percentiles_and_largest(source, set(self.quantile_range))
+            low, high = (found[percent].copy() for percent in self.quantile_range)
+            constant = is_constant_between(low, high, largest, source.epsilon)
+            return self._attributes(low, high, constant, source.rows(), source.epsilon)
+        extrema, epsilon = source.extrema(), source.epsilon
         low, high, rows = extrema.minimum, extrema.maximum, extrema.rows
-        epsilon = source.epsilon
         if resume:
             epsilon = np.maximum(epsilon, self._epsilon)
             low = np.fmin(low, self._vector("data_min_"))
             high = np.fmax(high, self._vector("data_max_"))
             rows += self.n_samples_seen_
+        with np.errstate(over="ignore"):
+            return self._attributes(
+                low, high, is_constant(high - low, high, epsilon), rows, epsilon
+            )
+
+    def _attributes(
+        self, low: Floats, high: Floats, constant: np.ndarray, rows: int, epsilon: Floats | float
+    ) -> dict[str, Any]:
         with np.errstate(all="ignore"):
-            constant = is_constant(high - low, high, epsilon)
             slope, intercept = self._line(low, *span_between(low, high, constant))
             return {
                 "data_min_": low,
@@ -158,6 +204,8 @@ class MinMaxScaler(IncrementalScaler):
         return low, scale, shrink
 
     def _training_bound(self) -> float:
+        if self.quantile_range is not None and not self.clip:
+            return math.inf
         return max(abs(float(end)) for end in self.feature_range)
 
     def _restore(self, values: Values) -> None:

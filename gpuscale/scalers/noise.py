@@ -6,8 +6,6 @@
 import numpy as np
 
 from gpuscale.scalers.stored import SCALE, OneOrEach
-from gpuscale.sources.base import Source
-from gpuscale.summaries import Levels
 from gpuscale.typing import Floats
 
 EPSILON_32, EPSILON_64 = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
@@ -54,12 +52,3 @@ def is_constant_between(
         spread = high - low
     residue = is_residue(spread, (low <= 0) & (high >= 0), largest, epsilon)
     return residue | is_constant(spread, high, epsilon)
-
-
-def percentiles_and_largest(
-    source: Source, percents: set[float]
-) -> tuple[dict[float, Floats], Floats]:
-    """Each column's percentiles, and from the same passes its largest magnitude."""
-    ordered = sorted({0.0, *percents, 100.0})
-    table = source.quantiles(Levels(np.array(ordered, np.float64), 100.0))
-    return dict(zip(ordered, table, strict=True)), np.maximum(-table[0], table[-1])

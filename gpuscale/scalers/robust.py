@@ -10,8 +10,10 @@ from scipy.special import ndtri
 from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.private_apis import StrOptions
+from gpuscale.scalers.bounded import Clip
 from gpuscale.scalers.centered import CenteredScaler
-from gpuscale.scalers.noise import is_constant_between, percentiles_and_largest
+from gpuscale.scalers.noise import is_constant_between
+from gpuscale.scalers.percentiles import percentiles_and_largest, require_percentiles
 from gpuscale.scalers.spread import span_between
 from gpuscale.scalers.stored import LOCATION, Field, Values, require
 from gpuscale.sources.base import Source
@@ -31,6 +33,7 @@ class RobustScaler(CenteredScaler):
         Adjust the scale so that normally distributed features get a variance of 1.
     center : {"median", "q1"}, default="median"
         "q1" subtracts the lower quantile of `quantile_range`.
+    {bounds}
     {shared_parameters}
 
     Attributes
@@ -70,6 +73,8 @@ class RobustScaler(CenteredScaler):
         copy: bool = True,
         unit_variance: bool = False,
         center: str = "median",
+        clip: Clip = None,
+        soft_clip: float | None = None,
         device: str = "auto",
         channel_axis: int | None = None,
         columns: Sequence[str] | None = None,
@@ -79,6 +84,8 @@ class RobustScaler(CenteredScaler):
         self.quantile_range = quantile_range
         self.unit_variance = unit_variance
         self.center = center
+        self.clip = clip
+        self.soft_clip = soft_clip
         self.copy = copy
         self.device = device
         self.channel_axis = channel_axis
@@ -112,9 +119,7 @@ class RobustScaler(CenteredScaler):
     def _validate_params(self) -> None:
         super()._validate_params()
         limits = self.quantile_range
-        numbers = len(limits) == 2 and all(isinstance(limit, Real) for limit in limits)
-        if not (numbers and 0 <= limits[0] <= limits[1] <= 100):
-            raise ValueError(f"Invalid quantile range: {limits}")
+        require_percentiles(limits, may_coincide=True)
         if self.unit_variance and self.with_scaling and not 0 < limits[0] < limits[1] < 100:
             raise ValueError(
                 f"Invalid quantile range: {limits}. With unit_variance=True it needs two "

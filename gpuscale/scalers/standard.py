@@ -12,7 +12,8 @@ from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.private_apis import Interval
-from gpuscale.scalers.base import Scaler, centering_rule, takes_data
+from gpuscale.scalers.base import takes_data
+from gpuscale.scalers.bounded import BoundedScaler, Clip
 from gpuscale.scalers.callbacks import CallsBack
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant
@@ -26,7 +27,7 @@ STD_OF_RANGE = 0.25
 """About how much of its range the standard deviation of noise is."""
 
 
-class StandardScaler(CallsBack, IncrementalScaler):
+class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
     """Give each feature zero mean and unit variance: (x - mean) / std.
 
     Parameters
@@ -36,6 +37,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
     ddof : float, default=0
         Subtracted from the count in the variance. 1 gives pandas' and R's sample deviation.
         The count must exceed it by the end of `fit`, or by the first transform after `partial_fit`.
+    {bounds}
     {shared_parameters}
 
     Attributes
@@ -56,7 +58,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
     """
 
     _parameter_constraints: ClassVar = {
-        **Scaler._parameter_constraints,
+        **BoundedScaler._parameter_constraints,
         "with_mean": ["boolean"],
         "with_std": ["boolean"],
         "ddof": [Interval(Real, 0, None, closed="left")],
@@ -71,7 +73,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
         "scale": Field("scale_", SCALE, needed="with_std", nan_only_with="variance"),
         "epsilon": EPSILON,
     }
-    _since: ClassVar = {"epsilon": 2}
+    _since: ClassVar = {**BoundedScaler._since, "epsilon": 2}
     _per_feature = ("_moments",)
     __metadata_request__transform: ClassVar = {"copy": None}
     __metadata_request__inverse_transform: ClassVar = {"copy": None}
@@ -87,6 +89,8 @@ class StandardScaler(CallsBack, IncrementalScaler):
         with_mean: bool = True,
         with_std: bool = True,
         ddof: float = 0,
+        clip: Clip = None,
+        soft_clip: float | None = None,
         device: str = "auto",
         channel_axis: int | None = None,
         columns: Sequence[str] | None = None,
@@ -94,6 +98,8 @@ class StandardScaler(CallsBack, IncrementalScaler):
         self.with_mean = with_mean
         self.with_std = with_std
         self.ddof = ddof
+        self.clip = clip
+        self.soft_clip = soft_clip
         self.copy = copy
         self.device = device
         self.channel_axis = channel_axis
@@ -133,7 +139,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
         return self
 
     def _sparse_rule(self) -> SparseRule:
-        return centering_rule("with_mean", self.with_mean, formats=("csr",))
+        return self._zeros_rule("with_mean", formats=("csr",))
 
     def _fit_source(
         self, source: Source, resume: bool = False, weighted: bool = False, is_final: bool = True
@@ -199,7 +205,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
             return np.zeros_like(mean)
         return np.where(mean == self._moments.mean, self._moments.mean_low, 0.0)
 
-    def _build_map(self) -> Affine:
+    def _unbounded_map(self) -> Affine:
         scale = self._vector_if(self.with_std, "scale_", 1.0)
         mean = self._vector_if(self.with_mean, "mean_", 0.0)
         shrunk = None
@@ -209,7 +215,7 @@ class StandardScaler(CallsBack, IncrementalScaler):
             shrunk = self._moments.std * SHRINK * self._correction(self._moments.count)
         return affine(mean, scale, shrunk, self._mean_low(mean) if self.with_mean else 0.0)
 
-    def _training_bound(self) -> float:
+    def _unbounded_training_bound(self) -> float:
         """No value is more than sqrt(count) deviations from the mean."""
         assert self._moments is not None
         deviations = math.sqrt(self._moments.count.max()) + 1
