@@ -15,6 +15,7 @@ from gpuscale.functions import (
 )
 from gpuscale.interop.from_sklearn import from_sklearn
 from gpuscale.io.files import load
+from gpuscale.scalers.asinh import AsinhTransformer
 from gpuscale.scalers.log import LogTransformer
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.maxabs import MaxAbsScaler
@@ -26,6 +27,7 @@ from gpuscale.scalers.robust import RobustScaler
 from gpuscale.scalers.standard import StandardScaler
 
 __all__ = [
+    "AsinhTransformer",
     "LogTransformer",
     "MADScaler",
     "MaxAbsScaler",
