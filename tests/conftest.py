@@ -66,14 +66,20 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[share::shares]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    """Outside CI, a file that needs a missing package is skipped: a GPU machine may be bare."""
-    report = yield
-    missing = report.failed and _MISSING_PACKAGE.search(str(report.longrepr))
-    if missing and not os.environ.get("CI"):
-        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[0])
-    return report
+class _SkipFilesThatLackAPackage:
+    """A GPU machine may be bare. As a plugin, this also covers the doctests outside tests/."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector):
+        report = yield
+        if missing := report.failed and _MISSING_PACKAGE.search(str(report.longrepr)):
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[0])
+        return report
+
+
+def pytest_configure(config):
+    if not os.environ.get("CI"):
+        config.pluginmanager.register(_SkipFilesThatLackAPackage())
 
 
 def pytest_itemcollected(item):

@@ -44,6 +44,7 @@ class Command(NamedTuple):
 
 def pytest_commands(marks, options, processes=PROCESSES):
     arguments = ("-m", "pytest", "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider", "-m", marks)
+    arguments += ("--continue-on-collection-errors",)
     return [
         Command((*arguments, f"--share={share}/{processes}", *options.tests))
         for share in range(processes)
