@@ -28,7 +28,7 @@ from gpuscale.inputs.base import (
 )
 from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
-from gpuscale.inputs.matrix import apply_to_matrix
+from gpuscale.inputs.matrix import MatrixTransform
 from gpuscale.inputs.readers import as_array, host_array
 from gpuscale.inputs.tensors import is_differentiated, not_compiled
 from gpuscale.maps import Map
@@ -64,6 +64,7 @@ DENSE_ONLY = SparseRule(
 )
 
 
+@cache
 def centering_rule(
     parameter: str, centers: bool, formats: tuple[str, ...] = SparseRule.formats
 ) -> SparseRule:
@@ -416,8 +417,8 @@ class Transformer(  # type: ignore[call-arg]
         if copy is None:
             copy = self.copy
         library = None if inverse else frame_library(self, config)
-        if copy and plan.takes_bare_matrices and library is None:
-            out = apply_to_matrix(plan.map, X, plan.n_features, self.device, check)
+        if copy and plan.for_matrices and library is None:
+            out = plan.for_matrices.run(X, check)
             if out is not None:
                 return out
         data = open_input(X, plan.options)
@@ -441,8 +442,11 @@ class Transformer(  # type: ignore[call-arg]
             # be the fitted frame with its other columns.
             if width == 1 and (options.order is None or len(options.order.frame) == 1):
                 options = dataclasses.replace(options, order=None, one_feature=True)
-        is_bare = self.channel_axis is None and self.columns is None
-        return Plan(map, options, width, is_bare and "feature_names_in_" not in self.__dict__)
+        has_names = self.columns is not None or "feature_names_in_" in self.__dict__
+        is_bare = self.channel_axis is None and not has_names
+        return Plan(
+            map, options, width, MatrixTransform(map, width, self.device) if is_bare else None
+        )
 
     def _check_state(self) -> None:
         check_is_fitted(self)

@@ -20,6 +20,11 @@ columns : list of str or callable, optional
     "shared_attributes": """\
 backend_ : {"cpu", "cuda"}
     What ran the fit.""",
+    "bounds": """\
+clip : float or tuple (low, high), optional
+    Bounds the output to [-clip, clip], or to that range. The inverse ignores it.
+soft_clip : float, optional
+    c squeezes the output into (-c, c), as z / sqrt(1 + (z / c)**2). Not together with `clip`.""",
     "data_and_axis": """\
 X : array, tensor, frame or sparse matrix
     The data: 1-D, or 2-D with a row for each sample.

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from gpuscale.inputs.base import InputOptions
+from gpuscale.inputs.matrix import MatrixTransform
 from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Map
 
@@ -16,14 +17,8 @@ class Plan(NamedTuple):
     map: Map
     options: InputOptions
     n_features: int | None
-    takes_bare_matrices: bool
-    """Whether a 2-D array needs no check but for its width."""
-
-
-def _content(value: Any) -> bytes | None:
-    if value is None:
-        return None
-    return (value if type(value) is np.ndarray else host_array(value)).tobytes()
+    for_matrices: MatrixTransform | None
+    """The short way, if a 2-D array needs no check but for its width."""
 
 
 class KeepsPlans:
@@ -44,12 +39,21 @@ class KeepsPlans:
         if "_plans" not in state:
             self._check_state()
             state["_plans"] = {}
-        plans: dict[bool, tuple[Plan, list[bytes | None]]] = state["_plans"]
-        contents = [_content(state.get(name)) for name in self._map_attributes]
+        plans: dict[bool, tuple[Plan, list[bytes]]] = state["_plans"]
+        contents = []
+        for name in self._map_attributes:
+            value = state.get(name)
+            if value is not None:
+                array = value if type(value) is np.ndarray else host_array(value)
+                contents.append(array.tobytes())
         kept = plans.get(inverse)
         if kept is None or kept[1] != contents:
             kept = plans[inverse] = self._make_plan(inverse), contents
         return kept[0]
+
+    def _is_checked(self) -> bool:
+        """Whether the parameters have been validated since one was last assigned."""
+        return "_plans" in self.__dict__
 
     def _adopt(self, fitted: dict[str, Any]) -> None:
         """Assign the attributes of a fit, whose parameters have just been checked."""
