@@ -12,6 +12,8 @@ import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import threads
+from gpuscale.backends.cpu.scratch import scratch
+from gpuscale.backends.cpu.tiles import TILE, spans
 from gpuscale.backends.sparse.backend import R, SparseBackend, T
 from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.backends.sparse.mapping import RowMapper
@@ -19,7 +21,7 @@ from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
 from gpuscale.private_apis import csr_matmat_maxnnz
 from gpuscale.summaries import Extrema, Moments
-from gpuscale.typing import Array, Floats
+from gpuscale.typing import Array, Counts, Floats
 
 Vectors = list[np.ndarray]
 
@@ -81,14 +83,12 @@ class HostSparseBackend(SparseBackend):
 
     def moments(self, block: SparseBlock, weights: Array | None = None) -> Moments:
         features = block.shape[1]
-        if not block.by_rows or features < max(len(block.data) // 8, ENTRIES):
+        if not block.by_rows or features < max(2 * len(block.data), ENTRIES):
             return self._summed_moments(block, weights)
         # Most columns of hashed features are empty, and one of them can stand for them all.
         used = np.zeros(features, bool)
         used[block.indices] = True
         columns = np.flatnonzero(used)
-        if 2 * len(columns) > features:
-            return self._summed_moments(block, weights)
         places = np.empty(features, block.indices.dtype)
         places[columns] = np.arange(len(columns))
         shape = block.shape[0], len(columns) + 1
@@ -115,13 +115,20 @@ class HostSparseBackend(SparseBackend):
         except FloatingPointError:
             return super().moments(block, weights)
         whole = total if weights is None else 1.0
-        with np.errstate(all="ignore"):
-            present = whole - sums[2]
-            mean, square = sums[0] / present, sums[1] / present
-            std = np.sqrt(square - mean * mean)
+        count, mean, std = np.empty((3, block.shape[1]))
+        low, trusted = np.zeros(block.shape[1]), np.empty(block.shape[1], bool)
+
+        def finish(some: slice) -> None:
+            present = whole - sums[2][some]
+            first = np.divide(sums[0][some], present, out=mean[some])
+            square, first_squared = sums[1][some] / present, first * first
+            np.sqrt(square - first_squared, out=std[some])
+            np.multiply(present, total / whole, out=count[some])
             in_range = (square < 1e280) & ((square > 1e-280) | (square == 0))
-            trusted = in_range & (mean * mean <= 0.75 * square) & (present > whole / 4) & is_short
-        count, low = present * (total / whole), np.zeros_like(mean)
+            trusted[some] = in_range & (first_squared <= 0.75 * square) & (present > whole / 4)
+
+        threads.run(finish, spans(block.shape[1], TILE))
+        trusted &= is_short
         if not trusted.all():
             self._refuse_infinity(block)
             rest = super().moments(_some_columns(block, ~trusted), weights)
@@ -150,14 +157,14 @@ def has_duplicates(block: SparseBlock) -> bool:
         return bool((keys[1:] == keys[:-1]).any())
 
     if width > MARKED_WIDTH:
-        return any(threads.run(by_sorting, block.runs(ENTRIES // 4)))
+        return any(threads.run(by_sorting, block.runs(ENTRIES)))
     identity = np.arange(width + 1, dtype=block.indices.dtype)
     return any(threads.run(partial(by_marks, identity), block.runs(2 * ENTRIES)))
 
 
 def _column_runs(block: SparseBlock, most_lines: int | None = None) -> list[Run]:
     """A run of rows yields a value for every column, so it is long enough to be worth that."""
-    return block.runs(max(ENTRIES, 8 * block.shape[1] * block.by_rows), most_lines)
+    return block.runs(max(ENTRIES, 4 * block.shape[1] * block.by_rows), most_lines)
 
 
 def _summed_runs(block: SparseBlock) -> tuple[list[Run], np.ndarray | bool]:
@@ -167,7 +174,13 @@ def _summed_runs(block: SparseBlock) -> tuple[list[Run], np.ndarray | bool]:
     runs, features = _column_runs(block, SUMMED_ROWS), block.shape[1]
     if len(runs) * features <= len(block.data) + ENTRIES:
         return runs, True
-    return _column_runs(block), np.bincount(block.indices, minlength=features) <= SUMMED_ROWS
+
+    # Counted 16 columns together, the counts stay in cache, and still bound each column's.
+    def count(run: Run) -> Counts:
+        return np.bincount(block.cut(run)[0].indices >> 4, minlength=features // 16 + 1)
+
+    counts = sum(threads.run(count, block.runs(max(ENTRIES, features // 4))))
+    return _column_runs(block), np.repeat(counts <= SUMMED_ROWS, 16)[:features]
 
 
 def _over_columns(
@@ -225,15 +238,13 @@ def _has_gaps(block: SparseBlock) -> np.ndarray:
 def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Vectors:
     """Weighted sums of x, of x squared and of NaN. Squares out of range raise."""
     part, _ = block.cut(run)
-    values = part.data.astype(FLOAT64)
     if part.by_rows:
-        # A row of weights times the matrix, as the transpose times a column.
-        matrix = replace(part, data=values, shape=part.shape[::-1], by_rows=False).to_scipy()
         factors = np.ones(len(part)) if weights is None else weights[slice(*run)]
 
         def total(terms: Floats) -> Floats:
-            matrix.data = terms
-            return np.asarray(matrix @ factors)
+            # A row of weights times the matrix, as the transpose times a column.
+            transpose = replace(part, data=terms, shape=part.shape[::-1], by_rows=False)
+            return np.asarray(transpose.to_scipy() @ factors)
     else:
         per_entry = None if weights is None else weights.take(part.indices)
 
@@ -241,15 +252,22 @@ def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Vectors:
             terms = terms if per_entry is None else terms * per_entry
             return np.asarray(_reduce_lines(np.add, part, terms, 0.0))
 
-    absent = np.zeros(part.shape[1])
-    if np.isnan(part.data.min(initial=0)):
+    values, absent = part.data, np.zeros(part.shape[1])
+    if np.isnan(values.min(initial=0)):
         missing = np.isnan(values)
-        values[missing] = 0
-        absent = total(missing.astype(FLOAT64))
-    first = total(values)
-    with np.errstate(over="raise", under="raise"):
-        np.square(values, out=values)
-    return [first, total(values), absent]
+        values, absent = np.where(missing, 0, values), total(missing.astype(FLOAT64))
+
+    def total_of_power(power: int) -> Floats:
+        if power == 1 and values.dtype == FLOAT64:
+            return total(values)
+        terms = scratch("packed", values.shape, FLOAT64)
+        terms[:] = values
+        with np.errstate(over="raise", under="raise"):
+            return total(terms if power == 1 else np.square(terms, out=terms))
+
+    # A wide matrix is summed in one run, which would leave the other threads idle.
+    is_alone = part is not block or len(values) <= ENTRIES
+    return [*threads.run(total_of_power, [1, 2], alone=is_alone), absent]
 
 
 def _some_columns(block: SparseBlock, chosen: np.ndarray) -> SparseBlock:
