@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gpuscale.typing import Array
 
 Picker: TypeAlias = Callable[[Array, Array], Array]
@@ -43,6 +45,10 @@ class Ops:
 
     def expm1(self, t: Array, out: Array = None) -> Array:
         return self.xp.expm1(t, out=out)
+
+    def with_sign_of(self, size: Array, signed: Array, out: Array = None) -> Array:
+        """`copysign`, for sizes that are not negative."""
+        return self.xp.copysign(size, signed, out=out)
 
     def clip(self, x: Array, lowest: Any, highest: Any, out: Array = None) -> Array:
         return self.xp.clip(x, lowest, highest, out=out)
@@ -102,9 +108,9 @@ def log_ratio(ops: Ops, value: Array, gap: Array, base: Array = None) -> Array:
     return ops.choose(abs(u) > _FAR_LOG, from_two_logs, lambda: u)
 
 
-def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[Any], out: Array = None) -> Array:
     """The coefficients start with the highest power's."""
-    total = x * coefficients[0]
+    total = x * coefficients[0] if out is None else np.multiply(x, coefficients[0], out=out)
     for coefficient in coefficients[1:-1]:
         total += coefficient
         total *= x

@@ -64,16 +64,4 @@ class Asinh(Pointwise):
             return QuickForm([("sinh",), ("multiply", self.cofactor)], -reach, reach)
         reach = (1e18 if precision == FLOAT32 else 1e150) * self.cofactor
         reach = np.minimum(reach, largest)
-        return QuickForm([("divide", self.cofactor), (_asinh,)], -reach, reach)
-
-
-def _asinh(ops: Ops, t: Array, out: Array) -> Array:
-    """For t whose square is finite. A library's own asinh is vectorised on few processors."""
-    xp = ops.xp
-    square = xp.multiply(t, t, out=ops.scratch("term", t))
-    root = xp.add(square, 1, out=ops.scratch("root", t))
-    xp.sqrt(root, out=root)
-    root += 1
-    square /= root
-    square += xp.abs(t, out=root)
-    return xp.copysign(ops.log1p(square, out=square), t, out=out)
+        return QuickForm([("divide", self.cofactor), ("asinh",)], -reach, reach)

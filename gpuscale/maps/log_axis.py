@@ -106,7 +106,7 @@ def _log_ratio(
     out = xp.add(a, offset, out=out)
     smaller = xp.minimum(xp.add(out, low, out=out), base, out=out)
     size = ops.log1p(xp.abs(xp.divide(gap, smaller, out=out), out=out), out=out)
-    return xp.copysign(size, gap, out=out)
+    return ops.with_sign_of(size, gap, out=out)
 
 
 def _growth(ops: Ops, u: Array, exp_factor: Any, expm1_factor: Any, out: Array) -> Array:

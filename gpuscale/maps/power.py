@@ -64,8 +64,10 @@ class Power(Pointwise):
         return len(self.rate)
 
     def float32_suffices(self) -> bool:
-        arrays = (self.offset, self.anchor, self.rate, self.gain, self.bias)
-        return not self.steep and is_moderate(*arrays)
+        # A side that starts this far out is one that standardised data does not reach.
+        reached = ~(abs(self.bias) > 1e6) | (self.sides == 1)
+        arrays = (each[reached] for each in (self.anchor, self.rate, self.gain, self.bias))
+        return not self.steep and is_moderate(self.offset, *arrays)
 
     def cuda_formula(self) -> tuple[Any, ...]:
         return "Power", self.sides

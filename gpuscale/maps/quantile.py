@@ -83,45 +83,48 @@ def knots_of(ops: Ops, quantiles: Array, source: str, precision: Any) -> Array:
 
 
 def rank_between(
-    ops: Ops, x: Array, lower: Array, upper: Array, rank: Array, last: Any
+    ops: Ops, x: Array, lower: Array, upper: Array, rank: Array, last: Any, huge: bool = True
 ) -> tuple[Array, Array]:
     """How far x's rank is from 0 and, if it is given, from `last`: each accurate near its own end.
 
-    x lies between two distinct quantiles, and `rank` is the rank of the lower.
+    x lies between two distinct quantiles, and `rank` is the rank of the lower. `huge` says that
+    the gap between two may overflow.
     """
-    gap = upper - lower
-    if ops.may_hold(overflows := ops.xp.isinf(gap)):
-        pick = ops.picker(overflows)
+    xp = ops.xp
+    if huge:
+        pick = ops.picker(xp.isinf(upper - lower))
         x, lower, upper = (pick(value * 0.5, value) for value in (x, lower, upper))
-        gap = upper - lower
-    below = x - lower
+    gap = xp.subtract(upper, lower, out=ops.scratch("operand 0", x))
+    below = xp.subtract(x, lower, out=ops.scratch("below", x))
     below /= gap
     below += rank
     if last is None:
         return below, None
-    above = upper - x
+    above = xp.subtract(upper, x, out=ops.scratch("above", x))
     above /= gap
-    above += (last - 1) - rank
+    above += xp.subtract(last - 1, rank, out=ops.scratch("operand 0", x))
     return below, above
 
 
 def normal_score(ops: Ops, below: Array, above: Array, last: Any, out: Array = None) -> Array:
     """The normal score of `rank_between`'s result, to float32's accuracy."""
-    spread = below * above
+    xp, first, second = ops.xp, ops.scratch("term", below), ops.scratch("sum", below)
+    spread = xp.multiply(below, above, out=first)
     spread /= last * last
-    depth = -ops.xp.log(ops.clip(spread, NORMAL_TAIL / 2, 1))
-    z = below - above
+    depth = xp.negative(xp.log(ops.clip(spread, NORMAL_TAIL / 2, 1, first), out=first), out=first)
+    z = xp.subtract(below, above, out=out)
     z /= last
-    z *= polynomial(depth, _SCORE_ABOVE)
-    z /= polynomial(depth, _SCORE_BELOW)
+    z *= polynomial(depth, _SCORE_ABOVE, second)
+    z /= polynomial(depth, _SCORE_BELOW, second)
     return ops.clip(z, -NORMAL_LIMIT, NORMAL_LIMIT, out=out)
 
 
 def blend(ops: Ops, lower: Array, upper: Array, fraction: Array) -> Array:
     """The point that far from one quantile to the next; exactly the value where they are tied."""
-    gap = upper - lower
+    xp, spare = ops.xp, ops.scratch("below", lower)
+    gap = xp.subtract(upper, lower, out=spare)
     return ops.choose(
-        ops.xp.isinf(gap),
+        xp.isinf(gap),
         lambda: lower * (1 - fraction) + upper * fraction,
-        lambda: lower + gap * fraction,
+        lambda: xp.add(xp.multiply(gap, fraction, out=spare), lower, out=spare),
     )

@@ -1,12 +1,14 @@
 """Lookup maps: each strip searches the quantiles of its own features."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
-from gpuscale.backends.cpu.mapping import TiledMapper, TileMap
+from gpuscale.backends.cpu.mapping import StripMap, TiledMapper
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.tiles import SMALL, Cut, Strip
 from gpuscale.floats import FLOAT64
@@ -33,22 +35,13 @@ class LookupMapper(TiledMapper):
         # A guide makes each feature's tables about four times the size.
         return Cut(features=max(1, self._width // (4 if ranking.guide_pays(block) else 1)))
 
-    def _tile_map(self, block: np.ndarray, strip: Strip, check: bool, grouped: bool) -> TileMap:
-        if grouped:
-            raise TypeError("Quantiles are looked up by feature, not by group.")
+    def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
         if self.map.inverse:
             limit = float(NumpyOps().rounded(np.array(NORMAL_LIMIT), self.source.name))
             look_up = partial(ranking.values_at, self._quantiles, strip, self.map.normal, limit)
         else:
             look_up = partial(self._ranker(block, strip).score, strip, ranking.guide_pays(block))
-
-        def tile_map(x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> Flags:
-            infinite = check and np.count_nonzero(np.isinf(x))
-            if z is not None:
-                look_up(x, z)
-            return Flags.BAD_INPUT if infinite else Flags.NONE
-
-        return tile_map
+        return _LookupStrip(look_up, check)
 
     def _ranker(self, block: np.ndarray, strip: Strip) -> ranking.Ranker:
         features = strip.features
@@ -61,3 +54,20 @@ class LookupMapper(TiledMapper):
             if block.shape[1] <= self._width or 4 * block.size < self._quantiles.size:
                 self.rankers[features.start, features.stop] = ranker
         return ranker
+
+
+@dataclass
+class _LookupStrip(StripMap):
+    look_up: Callable[[np.ndarray, np.ndarray], object]
+    check: bool
+    saw_infinity: bool = False
+
+    def __call__(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
+        if groups is not None:
+            raise TypeError("Quantiles are looked up by feature, not by group.")
+        self.saw_infinity |= self.check and bool(np.count_nonzero(np.isinf(x)))
+        if z is not None:
+            self.look_up(x, z)
+
+    def finish(self) -> Flags:
+        return Flags.BAD_INPUT if self.saw_infinity else Flags.NONE

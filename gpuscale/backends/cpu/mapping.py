@@ -1,10 +1,8 @@
 """What the CPU's mappers share: the walk over tiles, and noticing a result that overflows."""
 
-from abc import abstractmethod
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from functools import partial, reduce
 from operator import or_
-from typing import TypeAlias
 
 import numpy as np
 from ml_dtypes import finfo
@@ -13,9 +11,17 @@ from gpuscale.backends.base import Flags, Mapper
 from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import Cut, Strip, arrange, packed, run_strips
 
-TileMap: TypeAlias = Callable[[np.ndarray, np.ndarray | None, np.ndarray | None], Flags]
-"""Maps a tile, in the working precision, into its second argument, which may be the tile itself.
-None there asks only for the flags. The third argument is each row's group, if there are groups."""
+
+class StripMap(ABC):
+    """Maps the tiles of one strip."""
+
+    @abstractmethod
+    def __call__(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
+        """From x into z, which may be x, both in the working precision. None only checks x."""
+
+    @abstractmethod
+    def finish(self) -> Flags:
+        """Completes the tiles since the last call, and says what they held."""
 
 
 class TiledMapper(Mapper):
@@ -25,7 +31,7 @@ class TiledMapper(Mapper):
     def _cut(self, block: np.ndarray) -> Cut: ...
 
     @abstractmethod
-    def _tile_map(self, block: np.ndarray, strip: Strip, check: bool, grouped: bool) -> TileMap: ...
+    def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap: ...
 
     def __call__(
         self,
@@ -49,24 +55,25 @@ class TiledMapper(Mapper):
     def _map_strip(
         self, blocks: list[np.ndarray], writes: bool, check: bool, strip: Strip
     ) -> Flags:
-        tile_map = self._tile_map(blocks[0], strip, check, len(blocks) > 2)
-        found = {
-            self._map_tile(tile_map, packed(tile, self.precision), place if writes else None, *rest)
-            for tile, place, *rest in zip(*map(strip.tiles, blocks), strict=True)
-        }
-        return reduce(or_, found)
+        strip_map, flags = self._strip_map(blocks[0], strip, check), Flags.NONE
+        for tile, place, *groups in zip(*map(strip.tiles, blocks), strict=True):
+            x = packed(tile, self.precision)
+            flags |= self._map_tile(strip_map, x, place if writes else None, *groups)
+        return flags | strip_map.finish()
 
     def _map_tile(
         self,
-        tile_map: TileMap,
+        strip_map: StripMap,
         x: np.ndarray,
         place: np.ndarray | None,
         groups: np.ndarray | None = None,
     ) -> Flags:
         if self.result == self.precision:
-            return tile_map(x, place, groups)
+            strip_map(x, place, groups)
+            return Flags.NONE
         z = scratch("wide result", x.shape, self.precision)
-        flags = tile_map(x, z, groups)
+        strip_map(x, z, groups)
+        flags = strip_map.finish()
         if place is not None:
             place[...] = z
         fits = flags is Flags.BAD_INPUT or not overflows(z, self.result)

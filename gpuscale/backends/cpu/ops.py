@@ -75,7 +75,7 @@ class NumpyOps(Ops):
 
 @cache
 def _is_vectorised(function: str) -> bool:
-    """Whether NumPy has a vector loop for float32 here. For log1p and expm1 it takes AVX-512."""
+    """Whether NumPy has a vector loop for float32 here. For those below it takes AVX-512."""
     loops = np.lib.introspect.opt_func_info(f"^{function}$", "float32").get(function, {})
     return any(not loop["current"].startswith("baseline") for loop in loops.values())
 
@@ -103,3 +103,22 @@ class SweepOps(NumpyOps):
         factor += 1
         half = np.multiply(t, 0.5, out=out)
         return np.multiply(np.tanh(half, out=out), factor, out=out)
+
+    def asinh(self, t: Array, out: Array) -> Array:
+        """For t whose square is finite."""
+        if _is_vectorised("arcsinh"):
+            return np.arcsinh(t, out=out)
+        square = np.multiply(t, t, out=self.scratch("term", t))
+        root = np.add(square, 1, out=self.scratch("lost", t))
+        np.sqrt(root, out=root)
+        root += 1
+        square /= root
+        square += np.abs(t, out=root)
+        return self.with_sign_of(self.log1p(square, out=square), t, out=out)
+
+    def with_sign_of(self, size: Array, signed: Array, out: Array = None) -> Array:
+        # Two sweeps of bits take a third of the time of np.copysign.
+        bits = _bits(signed)
+        sign = np.bitwise_and(bits, np.iinfo(bits.dtype).min, out=self.scratch("lost", bits))
+        np.bitwise_or(_bits(size), sign, out=_bits(out))
+        return out

@@ -1,15 +1,16 @@
 """Pointwise maps: the quick form on every value, and the careful formula on those it doubts."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.backends.cpu.mapping import TiledMapper, TileMap, extremes
+from gpuscale.backends.cpu.mapping import StripMap, TiledMapper, extremes
 from gpuscale.backends.cpu.ops import NumpyOps, SweepOps
-from gpuscale.backends.cpu.tiles import HUGE_TILE, LANES, LARGE_TILE, Cut, Strip, spans
+from gpuscale.backends.cpu.tiles import HUGE_TILE, LANES, LARGE_TILE, LONG_RUN, Cut, Strip, spans
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import Pointwise
 from gpuscale.maps.quick import Sweeps
@@ -28,15 +29,13 @@ class PointwiseMapper(TiledMapper):
         super().__init__(map, source, result, device)
         with np.errstate(all="ignore"):
             self.precision = map.precision(source, result)
-            self._sweeps = Sweeps(
-                map.quick_form(self.precision, source.name), self.precision, SweepOps()
-            )
-        sweeps = self._sweeps
-        self._trusted_everywhere = float(sweeps.lowest.max()), float(sweeps.highest.min())
+            form = map.quick_form(self.precision, source.name)
+            self.sweeps = sweeps = Sweeps(form, self.precision, SweepOps())
+        self.trusted_everywhere = float(sweeps.lowest.max()), float(sweeps.highest.min())
         self._untiled = [each[:, None] if each.ndim else each for each in sweeps.operands]
 
     @cached_property
-    def _table(self) -> dict[str, np.ndarray]:
+    def table(self) -> dict[str, np.ndarray]:
         return self.map.table()
 
     def __call__(
@@ -52,89 +51,104 @@ class PointwiseMapper(TiledMapper):
         )
         if not is_one_tile:
             return super().__call__(block, out, check, groups)
-        if groups is None:
-            tile_map = partial(self._map_values, _columns_of(0, features), self._untiled, check)
-        else:
-            tile_map = partial(self._map_grouped, _columns_of(0, features), features, check)
+        whole = _PointwiseStrip(self, slice(0, features), features, lambda: self._untiled, check)
         with np.errstate(all="ignore"):
-            flags = self._map_tile(tile_map, block.astype(self.precision, copy=False), out, groups)
+            flags = self._map_tile(whole, block.astype(self.precision, copy=False), out, groups)
+            if whole.doubts:
+                flags |= whole.finish()
         return flags if check else Flags.NONE
 
     def _cut(self, block: np.ndarray) -> Cut:
         # Many sweeps want a tile that stays in cache, and few want the fewest calls around them.
-        is_brief = self._sweeps.is_total and self.result == self.precision
-        return Cut(HUGE_TILE if is_brief else LARGE_TILE * 2 // self.precision.itemsize)
+        is_brief = self.sweeps.is_total and self.result == self.precision
+        return Cut(HUGE_TILE if is_brief else LARGE_TILE * 4 // self.precision.itemsize)
 
-    def _tile_map(self, block: np.ndarray, strip: Strip, check: bool, grouped: bool) -> TileMap:
-        columns = _columns_of(strip.features.start, strip.features.stop)
-        if grouped:
-            return partial(self._map_grouped, columns, block.shape[1], check)
-        operands = [strip.spread(each) if each.ndim else each for each in self._sweeps.operands]
-        return partial(self._map_values, columns, operands, check)
+    def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
+        @cache
+        def operands() -> list[np.ndarray]:
+            return [strip.spread(each) if each.ndim else each for each in self.sweeps.operands]
 
-    def _map_grouped(
-        self,
-        features: Callable[[], np.ndarray],
-        width: int,
-        check: bool,
-        x: np.ndarray,
-        z: np.ndarray | None,
-        groups: Any,
-    ) -> Flags:
-        columns = groups if width == 1 else groups * np.intp(width) + features()
-        operands = [each.take(columns) if each.ndim else each for each in self._sweeps.operands]
-        return self._map_values(lambda: columns, operands, check, x, z, None)
+        return _PointwiseStrip(self, strip.features, block.shape[1], operands, check)
 
-    def _map_values(
-        self,
-        columns: Callable[[], np.ndarray],
-        operands: list[np.ndarray],
-        check: bool,
-        x: np.ndarray,
-        z: np.ndarray | None,
-        groups: None,
-    ) -> Flags:
-        """`columns` gives the table's column for each value, to broadcast against x."""
-        sweeps, doubted = self._sweeps, None
-        if check or not sweeps.is_total:
-            least, most = extremes(x)
-            if not self._trusted_everywhere[0] <= least <= most <= self._trusted_everywhere[1]:
-                doubted = self._doubted(x, columns())
-        if z is not None:
-            sweeps.run(operands, x, z)
-        return Flags.NONE if doubted is None else self._redo(*doubted, z)
 
-    def _doubted(self, x: np.ndarray, columns: np.ndarray) -> tuple[Any, ...] | None:
-        """Where x is outside its column's interval, those values, and their columns."""
-        lowest, highest = (
-            end.take(columns) if end.ndim else end
-            for end in (self._sweeps.lowest, self._sweeps.highest)
-        )
+class Doubt(NamedTuple):
+    """Values of one tile that are outside their columns' intervals."""
+
+    x: np.ndarray
+    columns: np.ndarray
+    z: np.ndarray | None
+    where: tuple[np.ndarray, ...]
+    """Their places in z."""
+
+
+@dataclass(slots=True)
+class _PointwiseStrip(StripMap):
+    """Doubts wait for `finish`, since the careful formula costs much for each call."""
+
+    mapper: PointwiseMapper
+    features: slice
+    width: int
+    operands: Callable[[], list[np.ndarray]]
+    """Laid out to broadcast against a tile that has no groups."""
+    check: bool
+    doubts: list[Doubt] = field(default_factory=list)
+    flags: Flags = Flags.NONE
+
+    def __call__(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
+        sweeps = self.mapper.sweeps
+        columns = None if groups is None else self._columns(groups)
+        if self.check or not sweeps.is_total:
+            (least, most), (lowest, highest) = extremes(x), self.mapper.trusted_everywhere
+            if not lowest <= least <= most <= highest:
+                self._note_doubts(x, z, self._columns(None) if columns is None else columns)
+        if z is not None and columns is None:
+            sweeps.run(self.operands(), x, z)
+        elif z is not None:
+            sweeps.run([_at(each, columns) for each in sweeps.operands], x, z)
+        if self.doubts and sum(len(doubt.x) for doubt in self.doubts) > CAREFUL_VALUES:
+            self.flags = self.finish()
+
+    def _columns(self, groups: np.ndarray | None) -> np.ndarray:
+        """The table's column for each value, to broadcast against a tile."""
+        if groups is not None and self.width == 1:
+            return groups
+        features = np.arange(self.features.start, self.features.stop)[:, None]
+        return features if groups is None else groups * np.intp(self.width) + features
+
+    def _note_doubts(self, x: np.ndarray, z: np.ndarray | None, columns: np.ndarray) -> None:
+        sweeps = self.mapper.sweeps
+        lowest, highest = _at(sweeps.lowest, columns), _at(sweeps.highest, columns)
+        if x.ndim == 4 and columns.ndim == 2 and x.shape[3] < LONG_RUN:
+            # NumPy is slow to broadcast along short rows.
+            lowest, highest = (
+                np.broadcast_to(end, x.shape[1:]).copy() for end in (lowest, highest)
+            )
         outside = x < lowest
         outside |= x > highest
-        found = np.flatnonzero(outside)
-        if not len(found):
-            return None
-        where = np.unravel_index(found, x.shape)
-        return where, x[where].astype(FLOAT64), np.broadcast_to(columns, x.shape)[where]
+        if len(found := np.flatnonzero(outside)):
+            where = np.unravel_index(found, x.shape)
+            self.doubts.append(Doubt(x[where], np.broadcast_to(columns, x.shape)[where], z, where))
 
-    def _redo(self, where: Any, x: np.ndarray, columns: np.ndarray, z: np.ndarray | None) -> Flags:
-        ops, exact = NumpyOps(), np.empty_like(x)
+    def finish(self) -> Flags:
+        doubts, flags, self.doubts, self.flags = self.doubts, self.flags, [], Flags.NONE
+        if not doubts:
+            return flags
+        mapper, ops = self.mapper, NumpyOps()
+        x = np.concatenate([doubt.x for doubt in doubts], dtype=FLOAT64)
+        columns, exact = np.concatenate([doubt.columns for doubt in doubts]), np.empty_like(x)
         for some in spans(len(x), CAREFUL_VALUES):
-            table = {
-                name: row.take(columns[some], axis=-1) if row.ndim else row
-                for name, row in self._table.items()
-            }
-            exact[some] = self.map.evaluate(ops, x[some], table, self.source.name)
-        if z is not None:
-            z[where] = exact
-        flags, finite = Flags.NONE, np.isfinite(x)
+            table = {name: _at(row, columns[some]) for name, row in mapper.table.items()}
+            exact[some] = mapper.map.evaluate(ops, x[some], table, mapper.source.name)
+        ends = np.cumsum([len(doubt.x) for doubt in doubts])
+        for doubt, values in zip(doubts, np.split(exact, ends[:-1]), strict=True):
+            if doubt.z is not None:
+                doubt.z[doubt.where] = values
+        if np.isinf(x).any():
+            return Flags.BAD_INPUT
         if ops.refused:
-            flags = Flags.NO_PREIMAGE if self.map.inverse else Flags.BAD_INPUT
-        if np.isinf(exact.astype(self.result)[finite]).any():
-            flags |= Flags.OVERFLOW
-        return flags if finite.all() else Flags.BAD_INPUT
+            flags |= Flags.NO_PREIMAGE if mapper.map.inverse else Flags.BAD_INPUT
+        return flags | Flags.OVERFLOW if np.isinf(exact.astype(mapper.result)).any() else flags
 
 
-def _columns_of(start: int, stop: int) -> Callable[[], np.ndarray]:
-    return lambda: np.arange(start, stop)[:, None]
+def _at(row: np.ndarray, columns: Any) -> np.ndarray:
+    return row.take(columns, axis=-1) if row.ndim else row

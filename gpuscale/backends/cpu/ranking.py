@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from gpuscale.backends.cpu.ops import NumpyOps
+from gpuscale.backends.cpu.ops import SweepOps
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import Strip
 from gpuscale.maps import NORMAL_LIMIT
 from gpuscale.maps.quantile import blend, normal_score, rank_between
@@ -14,6 +15,8 @@ BUCKETS = 4096
 """Entries for each feature in the guide that shortens the search."""
 FEW_COMPARISONS = 1 << 15
 """Up to here, comparing with every knot at once beats the many calls of a search."""
+
+_OPS = SweepOps()
 
 
 def guide_pays(block: np.ndarray) -> bool:
@@ -52,6 +55,7 @@ class Ranker:
         on[:, 0] = 0
         self.ends = np.array([columns[:, 0], columns[:, -1]])
         self.starts = each * self.width
+        self._has_huge_gap = bool(np.isinf(self.ends[1] - self.ends[0]).any())
 
     @cached_property
     def _squash(self) -> np.ndarray:
@@ -66,14 +70,16 @@ class Ranker:
     def _bucket(x: np.ndarray, squash: np.ndarray) -> np.ndarray:
         """A bucket that never falls as x rises, rounding included. NaN gives any number."""
         middle, reach, central = squash
-        distance = x - middle
-        place = np.abs(distance)
+        distance = np.subtract(x, middle, out=_OPS.scratch("term", x))
+        place = np.abs(distance, out=_OPS.scratch("sum", x))
         place += reach
         np.divide(reach * (BUCKETS // 2), place, out=place)
         np.subtract(BUCKETS // 2, place, out=place)
-        np.copysign(place, distance, out=place)
+        _OPS.with_sign_of(place, distance, out=place)
         place += central
-        return place.astype(np.intp)
+        bucket = scratch("operand 0", x.shape, np.intp)
+        bucket[...] = place
+        return bucket
 
     @cached_property
     def _guide(self) -> tuple[np.ndarray, int]:
@@ -90,45 +96,43 @@ class Ranker:
         if x.size * self.width <= FEW_COMPARISONS:
             passed = self.knots[:, None, 1:] <= x[..., None]
             return np.asarray(passed.argmin(axis=-1) + self.starts[:, None])
+        index = scratch("operand 1", x.shape, np.intp)
         if guided:
             guide, window = self._guide
-            index = guide.take(self._bucket(x, strip.lay_out(self._squash)), mode="clip")
+            guide.take(self._bucket(x, strip.lay_out(self._squash)), mode="clip", out=index)
         else:
-            index, window = np.empty(x.shape, np.intp), self.width
-            index[...] = strip.lay_out(self.starts)
-        knots = self.knots.ravel()
+            index[...], window = strip.lay_out(self.starts), self.width
+        knots, probe = self.knots.ravel(), _OPS.scratch("term", x)
+        reached, step = scratch("mask", x.shape, bool), scratch("operand 0", x.shape, np.intp)
         while window > 1:
             half = window // 2
-            reached = knots[half:].take(index, mode="clip") <= x
-            index += reached if half == 1 else reached * half
+            np.less_equal(knots[half:].take(index, mode="clip", out=probe), x, out=reached)
+            step[...] = reached
+            index += step if half == 1 else np.multiply(step, half, out=step)
             window -= half
         return index
 
     def score(self, strip: Strip, guided: bool, x: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Each value's rank as a share of all ranks, or as a normal score."""
-        ops = NumpyOps()
         ends = strip.lay_out(self.ends)
-        inside = np.minimum(np.maximum(x, ends[0]), ends[1])
-        index = self._search(inside, strip, guided)
-        lower, upper = self.knots.take(index, mode="clip"), self.uppers.take(index, mode="clip")
+        inside = np.maximum(x, ends[0], out=_OPS.scratch("side", x))
+        index = self._search(np.minimum(inside, ends[1], out=inside), strip, guided)
+        lower = self.knots.take(index, mode="clip", out=_OPS.scratch("term", x))
+        upper = self.uppers.take(index, mode="clip", out=_OPS.scratch("sum", x))
         index += index
         # x, not `inside`: a value above a constant column has the top rank.
         index += x > lower
-        rank = self.ranks.take(index, mode="clip")
+        rank = self.ranks.take(index, mode="clip", out=_OPS.scratch("lost", x))
         last = self.last if self.normal else None
-        below, above = rank_between(ops, inside, lower, upper, rank, last)
-        if self.normal:
-            return _normal_score(ops, below, above, self.last, out)
-        return np.divide(below, self.last, out=out)
-
-
-def _normal_score(
-    ops: NumpyOps, below: np.ndarray, above: np.ndarray, last: int, out: np.ndarray
-) -> np.ndarray:
-    if below.dtype == np.float32:
-        return normal_score(ops, below, above, last, out)
-    z = np.copysign(ndtri(np.minimum(below, above) / last), below - above)
-    return ops.clip(z, -NORMAL_LIMIT, NORMAL_LIMIT, out)
+        below, above = rank_between(_OPS, inside, lower, upper, rank, last, self._has_huge_gap)
+        if not self.normal:
+            return np.divide(below, self.last, out=out)
+        if below.dtype == np.float32:
+            return normal_score(_OPS, below, above, self.last, out)
+        tail = np.minimum(below, above, out=lower)
+        tail /= self.last
+        size = np.negative(ndtri(tail, out=tail), out=tail).clip(0, NORMAL_LIMIT, out=tail)
+        return _OPS.with_sign_of(np.abs(size, out=size), np.subtract(below, above, out=below), out)
 
 
 def values_at(
@@ -136,22 +140,26 @@ def values_at(
 ) -> None:
     """The inverse, in float64: a float32 rank is too coarse beside a wide gap between quantiles."""
     levels, features = quantiles.shape
-    last = levels - 1
+    last, position, whole = levels - 1, _OPS.scratch("side", z), _OPS.scratch("lost", z)
+    near, far = (scratch(f"operand {number}", z.shape, np.intp) for number in (0, 1))
     if normal:
         # Counted from the nearer end, where the tail's probability is accurate.
-        depth = np.abs(z)
-        position = ndtr(-depth)
-        position *= depth < limit
+        np.abs(z, out=whole)
+        ndtr(np.negative(whole, out=position), out=position)
+        position *= whole < limit
     else:
-        position = z.clip(0, 1)
+        z.clip(0, 1, out=position)
     position *= last
-    whole = np.floor(position)
-    position -= whole
-    near = whole.astype(np.intp)
-    far = np.minimum(near + 1, last)
+    position -= np.floor(position, out=whole)
+    near[...] = whole
+    far[...] = np.add(whole, 1, out=whole).clip(0, last, out=whole)
     if normal:
-        from_top = (z > 0) * last
-        near, far = np.abs(near - from_top), np.abs(far - from_top)
-    column = strip.spread(np.arange(features))
-    lower, upper = (quantiles.take(level * features + column, mode="clip") for level in (near, far))
-    out[...] = blend(NumpyOps(), lower, upper, position)
+        from_top = np.multiply(z > 0, last, out=scratch("lost", z.shape, np.intp))
+    ends, column = [], strip.spread(np.arange(features))
+    for level, slot in ((near, "term"), (far, "sum")):
+        if normal:
+            np.abs(np.subtract(level, from_top, out=level), out=level)
+        level *= features
+        level += column
+        ends.append(quantiles.take(level, mode="clip", out=_OPS.scratch(slot, z)))
+    out[...] = blend(_OPS, ends[0], ends[1], position)
