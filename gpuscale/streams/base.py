@@ -17,6 +17,8 @@ from gpuscale.streams.schema import Schema
 class Stream(Data):
     """Data that is never whole in memory. Its features may be known only after a first pass."""
 
+    is_recomputed = True
+    """Whether each pass makes the batches anew, so that their values could differ."""
     in_one_process = True
     """Whether summaries stay in this process, so that their size costs no traffic."""
 
@@ -52,7 +54,9 @@ class _BatchSource(StreamedSource):
         first, options = self._first, self._stream.options
         if first and options.one_pass:
             raise RuntimeError(f"{options.estimator} declared one pass, and asks for a second.")
-        result = self._stream.run(Pass(op, options, self._cost, is_first=first is None))
+        # A fit of several passes is right only if they all see the same values.
+        takes_checksum = self._stream.is_recomputed and not options.one_pass
+        result = self._stream.run(Pass(op, options, self._cost, first is None, takes_checksum))
         rows = result.rows if result else 0
         if first and rows != first.rows:
             raise data_changed(f"{first.rows} rows, then {rows}")

@@ -43,6 +43,7 @@ class Batches(Stream):
                 "generator or iterator can be read only once. Pass a list, a DataLoader, or a "
                 "function that returns a new iterator."
             )
+        self.is_recomputed = type(original) not in (list, tuple)
         self._group, self.in_one_process = group, group.size == 1
         self._progress = Progress(options.estimator, show=progress and group.rank == 0)
 

@@ -10,7 +10,7 @@ from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.cpu.tiles import HUGE_TILE
 from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.floats import fits_float32
-from gpuscale.sources.pieces import Index, cut
+from gpuscale.sources.pieces import cut
 from gpuscale.typing import Array
 
 MODULUS = 1 << 32
@@ -18,14 +18,36 @@ DEVICE_VALUES = 1 << 22
 """Values hashed at once on a GPU, which bounds the temporaries."""
 
 
-def checksum(block: Array | SparseBlock) -> int:
+def checksum(block: Array) -> int:
     """The sum, modulo 2**32, of a hash of every value and its column, whatever the dtype.
 
     Zero hashes to zero, so a sparse block has the checksum of its dense form.
     """
-    values = block.data if isinstance(block, SparseBlock) else block
-    xp = namespace(values)
-    size, each = (HUGE_TILE, run) if xp is np else (DEVICE_VALUES, map)
+    if isinstance(block, SparseBlock):
+        with beside(block.data):
+            return sum(_sparse_sums(block)) % MODULUS
+    with beside(block):
+        return sum(_dense_sums(block)) % MODULUS
+
+
+def _dense_sums(block: Array) -> list[int]:
+    if not isinstance(block, np.ndarray):
+        factors = namespace(block).asarray(_column_factors(block.shape[1]))[:, None]
+        return [_hash_sum(block[index], factors) for index in cut(block.shape, DEVICE_VALUES)]
+    # NumPy is fastest on operands of one shape, with their axes in the order of memory.
+    order = tuple(sorted(range(3), key=lambda axis: -abs(block.strides[axis])))
+    pieces = [block[index] for index in cut(block.shape, HUGE_TILE)]
+    repeated = _repeated_factors(pieces[0].shape, order)
+
+    def hash_piece(piece: np.ndarray) -> int:
+        values = piece.transpose(order)
+        return _hash_sum(values, repeated[tuple(map(slice, values.shape))])
+
+    return run(hash_piece, pieces)
+
+
+def _sparse_sums(block: SparseBlock) -> list[int]:
+    factors = block.xp.asarray(_column_factors(block.shape[1]))
 
     def hash_lines(lines: Run) -> int:
         piece, _ = block.cut(lines)
@@ -33,19 +55,13 @@ def checksum(block: Array | SparseBlock) -> int:
             return _hash_sum(piece.data, factors.take(piece.indices))
         return _hash_sum(piece.data, piece.per_entry(factors[slice(*lines)]))
 
-    def hash_rows(index: Index) -> int:
-        piece = block[index].transpose(order)
-        return _hash_sum(piece, factors[tuple(map(slice, piece.shape))])
+    on_host = block.xp is np
+    return run(hash_lines, block.runs(HUGE_TILE if on_host else DEVICE_VALUES), alone=not on_host)
 
-    with beside(values):
-        factors = xp.asarray(_column_factors(block.shape[1]))
-        if isinstance(block, SparseBlock):
-            return sum(each(hash_lines, block.runs(size))) % MODULUS
-        pieces = list(cut(block.shape, size))
-        # NumPy is fastest on operands of one shape, with their axes in the order of memory.
-        order = sorted(range(3), key=lambda axis: -abs(block.strides[axis]))
-        factors = xp.broadcast_to(factors[:, None], block[pieces[0]].shape).transpose(order).copy()
-        return sum(each(hash_rows, pieces)) % MODULUS
+
+@lru_cache(maxsize=1)
+def _repeated_factors(shape: tuple[int, ...], order: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(_column_factors(shape[1])[:, None], shape).transpose(order).copy()
 
 
 @lru_cache(maxsize=1)

@@ -30,6 +30,10 @@ class _Dask(Partitioned):
     def _blocks(self) -> list[Any]:
         """Delayed blocks of whole rows."""
 
+    def _task(self, one_pass: Pass) -> Callable[[list[Any], int], PassResult | None]:
+        """What summarises some blocks. It is sent to the workers, so it may not hold `self`."""
+        return one_pass.over
+
     @cached_property
     def _tree(self) -> TaskTree:
         return TaskTree(self._blocks())
@@ -37,7 +41,7 @@ class _Dask(Partitioned):
     def run(self, one_pass: Pass) -> PassResult | None:
         # Small blocks share a task: a summary of each would cost more than its values do.
         per_task = max(int(one_pass.joined_values / self._block_values), 1)
-        return self._tree.reduce(replace(one_pass, takes_vectors=True).over, per_task)
+        return self._tree.reduce(self._task(replace(one_pass, takes_vectors=True)), per_task)
 
 
 class DaskArray(_Dask):
@@ -97,9 +101,12 @@ class DaskFrame(_Dask):
         if self.frame_columns is not None:
             # Dask then reads only these columns from the files.
             frame = frame[list(self.options.columns or ())]
-        elif self._declared is not None:
-            frame = _map_partitions(partial(_in_order, self._declared), frame, frame._meta)
         return list(frame.to_delayed())
+
+    def _task(self, one_pass: Pass) -> Callable[[list[Any], int], PassResult | None]:
+        if self._declared is None or self.frame_columns is not None:
+            return one_pass.over
+        return partial(_summarise_in_order, one_pass, self._declared)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         example = self._mapped_example(map)
@@ -117,11 +124,14 @@ class DaskFrame(_Dask):
         return self._scaled(like=type(table)(values, meta.index, list(columns())))
 
     def _scaled(self, like: Any) -> Any:
-        return _map_partitions(partial(self._scale, like), self.original, like)
+        scale = partial(self._scale, like)
+        return self.original.map_partitions(scale, meta=like, enforce_metadata=False)
 
 
-def _map_partitions(function: Callable[[Any], Any], frame: Any, meta: Any) -> Any:
-    return frame.map_partitions(function, meta=meta, enforce_metadata=False)
+def _summarise_in_order(
+    one_pass: Pass, names: list[Any], partitions: list[Any], shard: int
+) -> PassResult | None:
+    return one_pass.over([_in_order(names, partition) for partition in partitions], shard)
 
 
 def _in_order(names: list[Any], partition: Any) -> Any:

@@ -30,7 +30,7 @@ class DenseBuffer:
 
     def __init__(self, like: Array, capacity: int) -> None:
         self.kind, self.size = kind_of(like), 0
-        features = like.shape[1]
+        self._features = features = like.shape[1]
         with beside(like):
             self._matrix = namespace(like).empty((capacity // features, features), like.dtype)
 
@@ -43,7 +43,7 @@ class DenseBuffer:
 
     def append_matrix(self, matrix: np.ndarray) -> bool:
         """`append` for host rows that were not read as a block. False if they do not fit."""
-        start = self.size // self._matrix.shape[1]
+        start = self.size // self._features
         place = self._matrix[start : start + len(matrix)]
         if place.shape != matrix.shape or place.dtype != matrix.dtype:
             return False
@@ -53,7 +53,7 @@ class DenseBuffer:
 
     def take(self) -> Array:
         """Empty the buffer. The block of its rows is valid until the next `append`."""
-        rows, self.size = self.size // self._matrix.shape[1], 0
+        rows, self.size = self.size // self._features, 0
         return self._matrix[:rows, :, None]
 
 

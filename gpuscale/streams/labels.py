@@ -26,7 +26,7 @@ def without_labels(batch: Any, options: InputOptions, is_collated: bool) -> Any:
 
     `is_collated` says that torch's default collate stacked each field of the samples.
     """
-    if not (isinstance(batch, tuple | list) and batch):
+    if not (isinstance(batch, (tuple, list)) and batch):
         return batch
     first, *others = batch
     if isinstance(first, Number):

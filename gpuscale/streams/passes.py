@@ -84,6 +84,7 @@ class Pass:
     options: InputOptions
     cost: Cost
     is_first: bool
+    takes_checksum: bool
     takes_vectors: bool = False
     """Whether a bare 1-D batch is known to be a feature, as when it is cut from a 1-D array."""
 
@@ -106,8 +107,7 @@ class Pass:
     def summarise(self, position: tuple[int, ...], part: Part) -> PassResult:
         block = part.block
         summary = self.op(replace(part, position=position + part.position))
-        # A fit of several passes is right only if they all see the same values.
-        check = 0 if self.options.one_pass else checksum(block)
+        check = checksum(block) if self.takes_checksum else 0
         return PassResult(summary, row_count(block), check, part.backend.name == "cuda")
 
 
@@ -129,7 +129,8 @@ class _Reducer:
         """The buffer, while the batches are NumPy matrices that tell nothing new when read."""
 
     def add(self, batch: Any) -> None:
-        batch = _host_view(batch)
+        if type(batch) is not np.ndarray:
+            batch = _host_view(batch)
         is_matrix = type(batch) is np.ndarray and batch.ndim == 2
         # Reading a batch of a few hundred rows takes many times as long as copying it.
         if is_matrix and self._matrices and self._matrices.append_matrix(batch):

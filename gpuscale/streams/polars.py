@@ -20,17 +20,18 @@ class PolarsLazyFrame(Partitioned):
     def __init__(self, original: pl.LazyFrame, options: InputOptions) -> None:
         self._row = pl.DataFrame(schema=original.collect_schema()).clear(1)
         super().__init__(original, options, self._row)
+        self._features = self.options.columns or tuple(self._row.columns)
 
     def run(self, one_pass: Pass) -> PassResult | None:
         # By position, since Polars reads a name such as "*" as a pattern.
         place_of = {name: place for place, name in enumerate(self._row.columns)}
-        query = self.original.select(pl.nth([place_of[name] for name in self.names]))
+        query = self.original.select(pl.nth([place_of[name] for name in self._features]))
         batches = query.collect_batches(chunk_size=max(JOINED_VALUES // self.n_features, 1))
         return one_pass.over(batches, shard=0)
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         # No array is lazy, so the result is a frame even where all its columns are scaled.
-        options = replace(self.options, columns=tuple(self.names))
+        options = replace(self.options, columns=self._features)
         example, _ = read(self._row, replace(options, device="cpu")).apply(map, True, False)
         scale = partial(_scale_batch, PartitionTransform(map, options, check), example.clear())
         result = self.original.map_batches(

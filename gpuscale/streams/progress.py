@@ -41,5 +41,5 @@ class Progress:
             # tqdm knows a notebook only where ipywidgets is installed.
             disable=False if type(sys.stderr).__module__.startswith("ipykernel") else None,
         ) as bar:
-            yield counted()
+            yield batches if bar.disable else counted()
             self._batches = bar.n
