@@ -6,23 +6,23 @@ what CuPy passes unchanged: pointers, `i64` and structs.
 
 from dataclasses import dataclass
 from functools import cache
+from struct import Struct
 from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
-from gpuscale.backends.cuda.code import OPTIONS, Files, program, source, template  # noqa: F401
+from gpuscale.backends.cuda.code import OPTIONS, Files, program, template
 
 
 def struct(*fields: int | float) -> np.void:
-    """A struct of eight-byte fields. CuPy passes a scalar in a tenth of the time of an array."""
-    packed: np.void = np.array([fields], _struct_dtype(*map(type, fields)))[0]
-    return packed
+    """A struct of eight-byte fields, as the bare bytes that CuPy passes soonest."""
+    return np.void(_packer(*map(type, fields)).pack(*fields))
 
 
 @cache
-def _struct_dtype(*types: type) -> np.dtype[np.void]:
-    return np.dtype([("", "f8" if issubclass(kind, float) else "i8") for kind in types])
+def _packer(*types: type) -> Struct:
+    return Struct("".join("d" if issubclass(kind, float) else "q" for kind in types))
 
 
 class Card(NamedTuple):
@@ -80,6 +80,7 @@ class Launch:
     arguments: tuple[Any, ...]
     shared: int = 0
 
-    def __call__(self, x: int, out: int, stream: Any = None, report: int = 0) -> None:
+    def __call__(self, x: Any, out: Any, stream: Any = None, report: int | None = None) -> None:
+        """`x` and `out` are addresses or, which CuPy passes sooner, arrays."""
         arguments = (x, out, report, *self.arguments)
         self.kernel.launch((self.blocks,), (self.threads,), arguments, self.shared, stream)
