@@ -3,6 +3,7 @@
 from gpuscale.backends.report import show_config
 from gpuscale.comparison.report import compare
 from gpuscale.functions import (
+    asinh_transform,
     log_transform,
     mad_scale,
     maxabs_scale,
@@ -37,6 +38,7 @@ __all__ = [
     "QuantileTransformer",
     "RobustScaler",
     "StandardScaler",
+    "asinh_transform",
     "compare",
     "from_sklearn",
     "load",

@@ -16,6 +16,7 @@ from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.readers import as_array, as_table, read
 from gpuscale.inputs.tensors import is_differentiated, not_compiled
 from gpuscale.private_apis import Options, validate_parameter_constraints
+from gpuscale.scalers.asinh import AsinhTransformer
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.log import LogTransformer
@@ -196,6 +197,27 @@ def log_transform(
     array([0., 1., 2.])
     """
     return _call(LogTransformer, **locals())
+
+
+@fill_docstring
+def asinh_transform(
+    X: Any, cofactor: Any = 1.0, *, axis: int = 0, copy: bool = True, **params: Any
+) -> Any:
+    """Take the inverse hyperbolic sine of each value over a cofactor.
+
+    Parameters
+    ----------
+    {data_and_axis}
+    cofactor, copy, **params
+        As in `AsinhTransformer`.
+
+    Examples
+    --------
+    >>> from gpuscale import asinh_transform
+    >>> asinh_transform([-500, 0, 5], cofactor=5).round(3)
+    array([-5.298,  0.   ,  0.881])
+    """
+    return _call(AsinhTransformer, **locals())
 
 
 @fill_docstring

@@ -9,6 +9,7 @@ from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.matrix import MatrixTransform
 from gpuscale.inputs.readers import host_array
 from gpuscale.maps import Map
+from gpuscale.typing import Array
 
 
 class Plan(NamedTuple):
@@ -19,6 +20,10 @@ class Plan(NamedTuple):
     n_features: int | None
     for_matrices: MatrixTransform | None
     """The short way, if a 2-D array needs no check but for its width."""
+
+
+def _flat(value: Any) -> Array:
+    return (value if type(value) is np.ndarray else host_array(value)).ravel()
 
 
 class KeepsPlans:
@@ -39,17 +44,20 @@ class KeepsPlans:
         if "_plans" not in state:
             self._check_state()
             state["_plans"] = {}
-        plans: dict[bool, tuple[Plan, list[bytes]]] = state["_plans"]
-        contents = []
-        for name in self._map_attributes:
-            value = state.get(name)
-            if value is not None:
-                array = value if type(value) is np.ndarray else host_array(value)
-                contents.append(array.tobytes())
-        kept = plans.get(inverse)
-        if kept is None or kept[1] != contents:
-            kept = plans[inverse] = self._make_plan(inverse), contents
-        return kept[0]
+        plans: dict[bool, tuple[Plan, dict[str, bytes]]] = state["_plans"]
+        if inverse in plans:
+            plan, contents = plans[inverse]
+            for name, content in contents.items():
+                vector = _flat(state[name])
+                # `startswith` compares in place, where `==` would copy a million features.
+                if vector.nbytes != len(content) or not content.startswith(vector):
+                    break
+            else:
+                return plan
+        names = [name for name in self._map_attributes if state.get(name) is not None]
+        plan = self._make_plan(inverse)
+        plans[inverse] = plan, {name: _flat(state[name]).tobytes() for name in names}
+        return plan
 
     def _is_checked(self) -> bool:
         """Whether the parameters have been validated since one was last assigned."""

@@ -66,6 +66,7 @@ def test_what_learns_nothing_is_differentiated(route, x):
         (gs.normalize, torch.nn.functional.normalize),
         (lambda x: gs.normalize(x, axis=0), lambda x: x / x.norm(dim=0)),
         (gs.log_transform, torch.log1p),
+        (gs.asinh_transform, torch.asinh),
         (gs.Normalizer().fit_transform, torch.nn.functional.normalize),
         (scaler.transform, lambda x: (x - mean) / scale),
         (gs.StandardScaler().fit([8.0, 12]).inverse_transform, lambda x: 2 * x + 10),

@@ -267,7 +267,7 @@ def test_repeated_names_are_refused():
 
 
 def test_overflow_of_a_narrower_column_warns():
-    X = pd.DataFrame({"narrow": np.float32([0, 1e-30, 2e-30, 3e-30, 1e30]), "wide": range(5)})
+    X = pd.DataFrame({"narrow": np.float16([0, 0.001, 0.002, 0.003, 500]), "wide": range(5)})
     with pytest.warns(UserWarning, match="overflow the output's dtype"):
         gs.RobustScaler(columns=["narrow", "wide"]).fit_transform(X)
 

@@ -14,6 +14,7 @@ CALLS = [
     (gs.robust_scale, gs.RobustScaler, {"quantile_range": (10, 80), "center": "q1"}),
     (gs.mad_scale, gs.MADScaler, {"unit_variance": True}),
     (gs.log_transform, gs.LogTransformer, {"offset": 2.0, "base": 10}),
+    (gs.asinh_transform, gs.AsinhTransformer, {"cofactor": 5.0}),
     (gs.power_transform, gs.PowerTransformer, {"method": "box-cox", "offset": 1.0}),
     (gs.quantile_transform, gs.QuantileTransformer, {"n_quantiles": 5}),
 ]

@@ -6,7 +6,7 @@ of a small or wide frame. So the common libraries convert their own ordinary num
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import narwhals as nw
 import numpy as np
@@ -58,7 +58,7 @@ class Table(ABC):
     def count_rows(self) -> int:
         return len(self.native)
 
-    def take(self, places: Sequence[int]) -> Self:
+    def take(self, places: Sequence[int]) -> "Table":
         """The table of these columns, in this order."""
         return type(self)(self._take(places), [self.names[place] for place in places])
 
@@ -73,7 +73,7 @@ class Table(ABC):
     def replace(self, new: Sequence[NewColumns]) -> Any:
         """A new native frame with these values, which are null where the old ones were."""
 
-    def like(self, native: Any) -> Self:
+    def like(self, native: Any) -> "Table":
         """The table of another frame of this library."""
         return type(self)(native)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -85,10 +85,10 @@ class MappingTable(Table):
         super().__init__(dict(native), list(native))
         self._read = read
 
-    def like(self, native: Any) -> Self:
+    def like(self, native: Any) -> Table:
         return type(self)(native, self._read)
 
-    def take(self, places: Sequence[int]) -> Self:
+    def take(self, places: Sequence[int]) -> Table:
         return self.like(self._take(places))
 
     def _take(self, places: Sequence[int]) -> Any:

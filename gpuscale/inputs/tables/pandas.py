@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from gpuscale.inputs.arrays import READY_DTYPES
 from gpuscale.inputs.dense import float_dtype
 from gpuscale.inputs.tables.base import TALL, NewColumns, Numbers, Table, gather, number_dtypes
+
+FEW_VALUES, FEW_OTHERS = 256, 4
+"""Up to so many values, with so many columns that are not numbers, a frame converts to objects
+faster than pandas selects some of its columns."""
 
 
 def _are_numpy(dtypes: Sequence[Any]) -> bool:
@@ -22,11 +27,8 @@ class PandasTable(Table):
     def _dtypes(self) -> list[Any]:
         return list(self.native.dtypes.tolist())
 
-    def take(self, places: Sequence[int]) -> Self:
-        taken = super().take(places)
-        # Asking pandas for the dtypes takes as long as scaling a row.
-        taken._dtypes = list(map(self._dtypes.__getitem__, places))
-        return taken
+    def take(self, places: Sequence[int]) -> "PandasTable":
+        return _SomeColumns(self, places)
 
     def _take(self, places: Sequence[int]) -> Any:
         return self.native.take(places, axis=1)
@@ -85,3 +87,33 @@ class PandasTable(Table):
 
             return pd.arrays.ArrowExtensionArray(pa.array(values, mask=nulls))
         return pd.arrays.FloatingArray(values, nulls)
+
+
+class _SomeColumns(PandasTable):
+    """Columns that pandas is asked to select only if need be: that is much of one row's time."""
+
+    def __init__(self, whole: PandasTable, places: Sequence[int]) -> None:
+        self._whole, self._places = whole, places
+        self.names = [whole.names[place] for place in places]
+        self._dtypes = [whole._dtypes[place] for place in places]
+
+    @cached_property
+    def native(self) -> Any:
+        return self._whole._take(self._places)
+
+    def like(self, native: Any) -> PandasTable:
+        return PandasTable(native)
+
+    def count_rows(self) -> int:
+        return self._whole.count_rows()
+
+    def numbers(self) -> Numbers:
+        whole, dtypes = self._whole, self._dtypes
+        if (
+            self.count_rows() * len(whole.names) > FEW_VALUES
+            or not READY_DTYPES.issuperset(dtypes)
+            or sum(dtype not in READY_DTYPES for dtype in whole._dtypes) > FEW_OTHERS
+        ):
+            return super().numbers()
+        values = np.asarray(whole.native.to_numpy(object)).take(self._places, axis=1)
+        return Numbers(values.astype(np.result_type(*set(dtypes)), "F"), dtypes, is_copy=True)
