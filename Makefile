@@ -54,9 +54,11 @@ bench: $(VENV)/.dev ## Time gpuscale and its peers (ARGS go to the benchmark)
 	$(BIN)/python -m bench $(ARGS)
 
 bench-cpu: $(VENV)/.dev ## Measure the CPU in eight minutes, with AVX-512 off and on, and publish that
-	$(BIN)/python -m bench --device cpu --without-avx512 --suite headline --budget 160 \
-		--output bench/results/cpu-without-avx512.json
-	$(BIN)/python -m bench --device cpu --budget 295 --output bench/results/cpu.json
+	end=$$(($$(date +%s) + 455)); \
+	$(BIN)/python -m bench --device cpu --without-avx512 --suite headline --budget 200 \
+		--output bench/results/cpu-without-avx512.json; first=$$?; \
+	$(BIN)/python -m bench --device cpu --budget $$((end - $$(date +%s))) \
+		--output bench/results/cpu.json && exit $$first
 	$(BIN)/python -m bench.page
 
 clean: ## Remove the virtual environment and the caches

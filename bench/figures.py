@@ -21,7 +21,7 @@ class Table(NamedTuple):
 FIT = Table("fit", "reads of X")
 TRANSFORM = Table("transform", "copies of X")
 MILLISECONDS = Table("Time", "ms")
-PEERS = Table("Against the peers")
+PEERS = Table("The headline input, against every peer")
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def scalers(device):
         "MAD": gs.MADScaler(device=device),
         "L2 norm": gs.Normalizer(device=device),
         "log": gs.LogTransformer(device=device),
+        "asinh": gs.AsinhTransformer(device=device),
         # Breast-cancer has zeros, which Box-Cox takes only with an offset.
         "Box-Cox": gs.PowerTransformer(method="box-cox", offset="auto", device=device),
         "Yeo-Johnson": gs.PowerTransformer(device=device),

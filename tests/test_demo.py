@@ -13,7 +13,7 @@ WITHOUT_CUPY = (
     "runpy.run_module('examples.demo', run_name='__main__')",
 )
 DEMO = ("-m", "examples.demo")
-SCALERS = 10
+SCALERS = 11
 
 
 def assert_shows_why_scaling_matters(output, backend):

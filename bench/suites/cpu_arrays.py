@@ -34,8 +34,8 @@ PEAK = Table("Peak memory of fit_transform", "times X")
 def headline(nbytes: float, _full: bool) -> Iterator[Case]:
     source, after_a_fit = table(nbytes, 32), ("fit_transform", "transform", "inverse")
     yield Case(source, ("fit", *after_a_fit))
-    yield Case(source, after_a_fit, ("scikit-learn", "np.log1p", "Polars", "torch.compile", "JAX"))
     yield Case(source, after_a_fit, ("torch",), QUANTILE)
+    yield Case(source, after_a_fit, ("scikit-learn", "np.log1p", "Polars", "torch.compile", "JAX"))
 
 
 def _headline_target(ours: Measurement, peer: str) -> float | None:
