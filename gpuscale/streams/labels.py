@@ -11,8 +11,6 @@ from typing import Any
 
 from gpuscale.inputs.base import InputOptions
 
-_TAKE_FIRST = "fit_batches(lambda: (batch[0] for batch in loader))"
-
 
 def is_array(value: Any) -> bool:
     """Whether a value is an array, tensor or frame of any library."""
@@ -43,18 +41,13 @@ def without_labels(batch: Any, options: InputOptions, is_collated: bool) -> Any:
         return batch
     if not (is_array(first) or isinstance(first, Mapping)):
         return batch
-    is_record = hasattr(batch, "_fields") or (is_collated and len(batch) == 2)
-    for other in others:
-        if _may_be_features(other, first, options) and not (
-            _is_unlike(other, first, options, is_pair=isinstance(batch, tuple) and len(batch) == 2)
-            or (is_record and len(_shape(first)) > 1)
-        ):
-            raise TypeError(
-                f"A batch is a {type(batch).__name__} of {len(batch)} items that look alike, so "
-                f"it is unclear whether they are features with labels, more rows, or more "
-                f"features. To fit to the first alone, call {_TAKE_FIRST}. To fit to them all, "
-                "concatenate or stack each batch into one array."
-            )
+    if not all(_is_labels(other, batch, options, is_collated) for other in others):
+        raise TypeError(
+            f"A batch is a {type(batch).__name__} of {len(batch)} items that look alike, so it is "
+            "unclear whether they are features with labels, more rows, or more features. To fit "
+            "to the first alone, call fit_batches(lambda: (batch[0] for batch in loader)). To fit "
+            "to them all, concatenate or stack each batch into one array."
+        )
     return first
 
 
@@ -101,16 +94,23 @@ def _may_be_features(other: Any, first: Any, options: InputOptions) -> bool:
     return shape[features_at(first, options)] == other_shape[features_at(other, options)]
 
 
-def _is_unlike(other: Any, first: Any, options: InputOptions, is_pair: bool) -> bool:
-    """Whether `other` has an entry for each sample, and differs as masks and targets do."""
-    shape, other_shape = _shape(first), _shape(other)
-    if len(shape) < 2 or _names(other) is not None:
+def _is_labels(other: Any, batch: Sequence[Any], options: InputOptions, is_collated: bool) -> bool:
+    """Whether a later item of a batch is plainly not more of the data in its first."""
+    first = batch[0]
+    if not _may_be_features(other, first, options):
+        return True
+    shape, other_shape, is_pair = _shape(first), _shape(other), len(batch) == 2
+    if len(shape) < 2:
         return False
+    if hasattr(batch, "_fields") or (is_collated and is_pair):
+        return True
     samples = int(features_at(first, options) == 0)
-    if shape[samples] != other_shape[samples]:
+    if _names(other) is not None or shape[samples] != other_shape[samples]:
         return False
+    # It has an entry for each sample. Is it of another kind, as a mask or a forecast's target is?
     is_mask = _is_float(first) and not _is_float(other)
-    return is_mask or _names(first) is not None or (is_pair and shape != other_shape)
+    is_target = isinstance(batch, tuple) and is_pair and shape != other_shape
+    return is_mask or is_target or _names(first) is not None
 
 
 def _is_float(array: Any) -> bool:
