@@ -187,7 +187,8 @@ class Transformer(  # type: ignore[call-arg]
         Parameters
         ----------
         batches : DataLoader, list, or function that returns an iterator
-            Gives arrays, tensors or frames; of a tuple such as `(x, y)`, the first item is used.
+            Gives 2-D arrays, tensors or frames, or series. Of features with labels, `(x, y)`, the
+            first item is used; a list whose items look alike is refused.
             Robust, MAD, power and quantile fits read it several times, and every pass must give
             the same rows, in any order.
         process_group : torch.distributed.ProcessGroup, optional

@@ -1,14 +1,14 @@
 """Joining small batches, so that an op is called once for many of them.
 
 A buffer holds copies, because a loader may write its next batch over the last one. It takes
-blocks of one dtype and device, and must be used in the scope of their `Data`.
+blocks of one library, dtype and device, and must be used in the scope of their `Data`.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from gpuscale.backends.arrays import beside, home_of, namespace
+from gpuscale.backends.arrays import beside, namespace
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.sources.pieces import copy_rows, row_count
 from gpuscale.typing import Array
@@ -19,17 +19,11 @@ def size_of(block: Array | SparseBlock) -> int:
     return len(block.data) + block.shape[0] if isinstance(block, SparseBlock) else int(block.size)
 
 
-def kind_of(block: Array | SparseBlock) -> tuple[object, ...]:
-    """Blocks can be joined if they agree in this."""
-    values = block.data if isinstance(block, SparseBlock) else block
-    return values is block, values.dtype, home_of(values)
-
-
 class DenseBuffer:
     """Joins blocks as the rows of one row-major block."""
 
     def __init__(self, like: Array, capacity: int) -> None:
-        self.kind, self.size = kind_of(like), 0
+        self.size = 0
         self._features = features = like.shape[1]
         with beside(like):
             self._matrix = namespace(like).empty((capacity // features, features), like.dtype)
@@ -60,8 +54,8 @@ class DenseBuffer:
 class SparseBuffer:
     """Joins sparse blocks as the rows of one CSR block."""
 
-    def __init__(self, like: SparseBlock) -> None:
-        self.kind, self.size = kind_of(like), 0
+    def __init__(self) -> None:
+        self.size = 0
         self._blocks: list[SparseBlock] = []
 
     def append(self, block: SparseBlock) -> None:

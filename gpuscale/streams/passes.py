@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuscale.backends.arrays import home_of
 from gpuscale.backends.pools import sharing_pools
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
@@ -21,7 +22,7 @@ from gpuscale.sources.base import Op, Part
 from gpuscale.sources.pieces import row_count
 from gpuscale.sources.streamed import merged
 from gpuscale.streams.checksum import MODULUS, checksum
-from gpuscale.streams.joining import DenseBuffer, SparseBuffer, kind_of, size_of
+from gpuscale.streams.joining import DenseBuffer, SparseBuffer, size_of
 from gpuscale.streams.labels import features_at
 from gpuscale.streams.schema import Schema
 from gpuscale.typing import Array
@@ -125,6 +126,7 @@ class _Reducer:
         """Whether a column may still hold integers too large for float64 in every batch."""
         self._waiting: tuple[DenseBuffer | SparseBuffer, Data] | None = None
         """With a batch whose scope, which is its GPU and stream, the buffer is used in."""
+        self._kind: tuple[Any, ...] = ()
         self._matrices: DenseBuffer | None = None
         """The buffer, while the batches are NumPy matrices that tell nothing new when read."""
 
@@ -174,11 +176,14 @@ class _Reducer:
         return data
 
     def _join(self, block: Array, data: Data, capacity: int) -> DenseBuffer | SparseBuffer:
-        if not self._waiting or self._waiting[0].kind != kind_of(block):
+        values = block.data if data.is_sparse else block
+        # The reader's type stands for the library, since each works on a stream of its own.
+        kind = type(data), values.dtype, home_of(values)
+        if not self._waiting or kind != self._kind:
             self._flush()
             with data.scope():
-                new = SparseBuffer(block) if data.is_sparse else DenseBuffer(block, capacity)
-            self._waiting = new, data
+                new = SparseBuffer() if data.is_sparse else DenseBuffer(block, capacity)
+            self._waiting, self._kind = (new, data), kind
         buffer, _ = self._waiting
         if buffer.size + size_of(block) > capacity:
             self._flush()
