@@ -23,8 +23,8 @@ def frames(nbytes: float, _full: bool) -> Iterator[Case]:
 
 def sparse(nbytes: float, _full: bool) -> Iterator[Case]:
     for container in ("csr", "unsorted-csr", "csc"):
-        for size in (nbytes / 200, nbytes / 2):
-            source = table(size, 1000, kind="sparse", container=container)
+        traits = {"kind": "sparse", "container": container}
+        for source in (Input((200, 1000), **traits), table(nbytes / 2, 1000, **traits)):
             yield Case(source, ONCE, PAIR, ("max-abs", "normalizer"))
 
 
