@@ -6,12 +6,14 @@ enum Norm { L1, L2, MAX };
 
 // A sum of |x| or of squares, kept relative to the largest |x| so that it stays in range.
 template <class Real, Norm NORM> struct ScaledSum {
-  static constexpr int MANTISSA = is_float<Real> ? 23 : 52,
-                       TOP_EXPONENT = is_float<Real> ? 254 : 2046;
-  Bits<Real> largest = 0;    // as bits, |x| orders like an integer, with infinity and NaN on top
-  Real sum = 0, excess = 0;  // Kahan's, since a long row is added in many parts
+  static constexpr int MANTISSA = is_float<Real> ? 23 : 52;
+  static constexpr int TOP_EXPONENT = is_float<Real> ? 254 : 2046;
+  Bits<Real> largest = 0;  // as bits, |x| orders like an integer, with infinity and NaN on top
+  // Kahan's summation, since a long row is added in many parts: `excess` is the sum's rounding
+  // error.
+  Real sum = 0, excess = 0;
 
-  __device__ static Bits<Real> magnitude(Real x) { return bits_of(x) & ~Bits<Real>(0) >> 1; }
+  __device__ static Bits<Real> magnitude(Real x) { return bits_of(x) & ~SIGN_BIT<Real>; }
   __device__ static int exponent(Bits<Real> bits) {
     return min(int(bits >> MANTISSA), TOP_EXPONENT - 1);
   }
@@ -23,6 +25,7 @@ template <class Real, Norm NORM> struct ScaledSum {
     return exact::product(x, power_of_two(TOP_EXPONENT - exponent(largest)));
   }
 
+  // Restates the sum relative to a new largest value.
   __device__ void raise_to(Bits<Real> larger) {
     const Real ratio = power_of_two(TOP_EXPONENT / 2 + exponent(largest) - exponent(larger));
     sum *= NORM == L2 ? ratio * ratio : ratio;

@@ -26,15 +26,29 @@ template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A,
 template <class T> using Holder = Either<sizeof(T) <= 2 || is_float<T>, float, double>;
 template <class Real> using Bits = Either<is_float<Real>, u32, u64>;
 
+// Each takes a power of two, and spares a division.
+__device__ inline int log2_of(u32 power) { return __ffs(power) - 1; }
+template <class Integer, class Power>
+__device__ inline Integer remainder_by(Integer number, Power power) {
+  return number & (Integer(power) - 1);
+}
+template <class Integer, class Power>
+__device__ inline Integer round_down_to(Integer number, Power power) {
+  return number & ~(Integer(power) - 1);
+}
+
+template <class Real> constexpr Bits<Real> SIGN_BIT = Bits<Real>(1) << (8 * sizeof(Real) - 1);
+
 __device__ inline u32 bits_of(float x) { return __float_as_uint(x); }
 __device__ inline u64 bits_of(double x) { return __double_as_longlong(x); }
 __device__ inline float from_bits(u32 bits) { return __uint_as_float(bits); }
 __device__ inline double from_bits(u64 bits) { return __longlong_as_double(bits); }
 
-template <class Real> __device__ inline Real not_a_number() {
-  return from_bits(~Bits<Real>(0) >> 1);
+template <class Real> __device__ inline Real not_a_number() { return from_bits(~SIGN_BIT<Real>); }
+template <class Real> __device__ inline Real infinity() {
+  constexpr u32 FULL_EXPONENT = 0x7f800000;
+  return from_bits(FULL_EXPONENT);
 }
-template <class Real> __device__ inline Real infinity() { return __uint_as_float(0x7f800000u); }
 template <class Real> __device__ inline bool is_infinite(Real x) {
   return fabs(x) == infinity<Real>();
 }
@@ -42,6 +56,7 @@ template <class Real> __device__ inline bool is_finite(Real x) {
   return fabs(x) < infinity<Real>();
 }
 
+// Operations that keep float32 subnormals.
 namespace exact {
 
 template <class Real> __device__ inline Real lesser(Real a, Real b) { return fmin(a, b); }

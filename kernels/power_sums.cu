@@ -46,7 +46,10 @@ __device__ inline void power_coefficients(Real u, Real rate, Real (&coefficients
   }
   Real power = u;
 #pragma unroll
-  for (int k = 0; k < TERMS; k++, power *= u) coefficients[k] = power * integrals[k];
+  for (int k = 0; k < TERMS; k++) {
+    coefficients[k] = power * integrals[k];
+    power *= u;
+  }
 }
 
 // Table rows: offset, offset_low; then for each side anchor, anchor_low, base, stretch, rate.
@@ -79,8 +82,8 @@ template <class Value, int SIDES> struct PowerSums {
     Real logs[U];
 #pragma unroll
     for (int i = 0; i < U; i++) {
-      const Real x = values[i],
-                 stretch = side_of(is_negative(x), stretches[0], stretches[SIDES - 1]);
+      const Real x = values[i];
+      const Real stretch = side_of(is_negative(x), stretches[0], stretches[SIDES - 1]);
       const Real u = SIDES == 1 ? axes[0].to_log(x)
                                 : side_of(is_negative(x), axes[0], axes[SIDES - 1]).to_log(fabs(x));
       logs[i] = x == x ? stretch * u : 0;  // at zero every term but the count is zero

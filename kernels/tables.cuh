@@ -13,8 +13,8 @@ template <class Offset> struct TableColumn {
     return *reinterpret_cast<Entry*>(memory + offset);
   }
 
-  // The rows in so many bytes. Shared memory's sizes suit float32, which divides sooner than
-  // integers.
+  // How many rows so many bytes are. Float32 holds any size of shared memory exactly, and its
+  // division is quicker than that of integers.
   __device__ int span(Offset bytes) const {
     if constexpr (sizeof(Offset) == 4) return quick_divide(bytes + 0.5f, float(row_bytes));
     else return bytes / row_bytes;

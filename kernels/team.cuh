@@ -15,10 +15,6 @@ struct Most {
 constexpr u32 WARP = 32;
 __device__ constexpr u32 first_lanes(u32 count) { return ~0u >> (WARP - count); }  // as a mask
 
-// Both take a power of two.
-__device__ inline int log2_of(u32 power) { return __ffs(power) - 1; }
-__device__ inline u32 remainder_by(u32 number, u32 power) { return number & (power - 1); }
-
 // The value of the lane whose index differs in one bit. A struct goes as doubles.
 template <class T> __device__ T partners_value(u32 lanes, const T& value, u32 bit) {
   if constexpr (sizeof(T) <= sizeof(double)) {
@@ -61,7 +57,7 @@ template <int THREADS, bool INDEPENDENT = false> struct Team {
   __device__ void within_warp(T (&values)[N], Combine combine) const {
     const u32 span = min(size * spacing, WARP);
     const u32 lane = threadIdx.x % WARP;
-    const u32 first_lane = lane - remainder_by(lane, span);
+    const u32 first_lane = round_down_to(lane, span);
     const u32 lanes = INDEPENDENT ? first_lanes(span) << first_lane : first_lanes(WARP);
 #pragma unroll 1
     for (u32 distance = spacing; distance < span; distance *= 2)
@@ -80,7 +76,7 @@ template <int THREADS, bool INDEPENDENT = false> struct Team {
     const u32 warps = span >> log2_of(gap);
     const u32 readers = Least()(size >> log2_of(warps), warps);
     const u32 first_warp = remainder_by(member(), readers);
-    const u32 span_start = threadIdx.x - remainder_by(threadIdx.x, span);
+    const u32 span_start = round_down_to(threadIdx.x, span);
     const u32 first_post = span_start + remainder_by(threadIdx.x, gap);
     __syncthreads();  // the last reduction may still be reading
 #pragma unroll

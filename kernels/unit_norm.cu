@@ -22,11 +22,12 @@ template <class In, class Out, class Real, Norm NORM, int ROWS, int ITEMS, int W
 __global__ void __launch_bounds__(THREADS)
     unit_rows(const In* x, Out* out, int* report, RowLayout layout) {
   const Team<THREADS> team{u32(layout.team), u32(layout.spacing)};
-  const u32 teams = THREADS >> team.size_bits(),
-            own = team.spacing == 1 ? threadIdx.x >> team.size_bits() : threadIdx.x & (teams - 1);
+  const u32 teams = THREADS >> team.size_bits();
+  const u32 own_team =
+      team.spacing == 1 ? threadIdx.x >> team.size_bits() : remainder_by(threadIdx.x, teams);
   const u32 segment = blockIdx.x < layout.blocks ? 0 : blockIdx.x / u32(layout.blocks);
   const i64 first_row =
-      (blockIdx.x - segment * layout.blocks) * teams * ROWS + (TALL ? own * ROWS : own);
+      (blockIdx.x - segment * layout.blocks) * teams * ROWS + (TALL ? own_team * ROWS : own_team);
   const int rows_left = min(layout.rows - first_row, i64(ROWS * THREADS));
   const int features = layout.features, item_step = team.size * WIDTH, chunk = ITEMS * item_step;
   const int first_feature = team.member() * WIDTH;
@@ -38,12 +39,15 @@ __global__ void __launch_bounds__(THREADS)
     data += segment * strides.segment + first_row * strides.row +
             (start + first_feature) * feature_stride;
 #pragma unroll
-    for (int r = 0; r < (TALL ? 1 : ROWS); r++, data += teams * strides.row) {
+    for (int r = 0; r < (TALL ? 1 : ROWS); r++) {
       const int features_left = r * int(teams) < rows_left ? features - start - first_feature : 0;
       auto* address = data;
 #pragma unroll
-      for (int item = 0; item < ITEMS; item++, address += item_step * feature_stride)
+      for (int item = 0; item < ITEMS; item++) {
         if (item * item_step < features_left) visit(r, item, address);
+        address += item_step * feature_stride;
+      }
+      data += teams * strides.row;
     }
   };
   constexpr int V = TALL ? ROWS : WIDTH;
@@ -78,7 +82,10 @@ __global__ void __launch_bounds__(THREADS)
   for (int r = 0; r < ROWS; r++) largest[r] = sums[r].largest;
   team.reduce_each(largest, Most());
 #pragma unroll
-  for (int r = 0; r < ROWS; r++) sums[r].raise_to(largest[r]), totals[r] = sums[r].sum;
+  for (int r = 0; r < ROWS; r++) {
+    sums[r].raise_to(largest[r]);
+    totals[r] = sums[r].sum;
+  }
   if (NORM != MAX) team.reduce_each(totals, Sum());
 
   Divisor<Real> norms[ROWS];
@@ -88,7 +95,7 @@ __global__ void __launch_bounds__(THREADS)
     norms[r] = sums[r].divisor(report);
   }
 
-  for (;; load(start -= chunk)) {
+  while (true) {
     each_pack(out, layout.out, start, [&](int r, int item, Out* to) {
       Pack<Out, V> pack;
 #pragma unroll
@@ -99,5 +106,7 @@ __global__ void __launch_bounds__(THREADS)
       store_pack(to, pack);
     });
     if (start == 0) break;
+    start -= chunk;
+    load(start);
   }
 }

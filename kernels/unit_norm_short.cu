@@ -15,10 +15,13 @@ __global__ void __launch_bounds__(THREADS)
   auto move = [&](const auto* from, auto* to, auto source, auto target) {
     Pack<decltype(source), V> packs[PACKS];
 #pragma unroll
-    for (int p = 0, at = threadIdx.x * V; p < PACKS; p++, at += THREADS * V)
+    for (int p = 0; p < PACKS; p++) {
+      const int at = (p * THREADS + int(threadIdx.x)) * V;
       if (at + V <= count) packs[p] = load_pack<V>(from + at);
+    }
 #pragma unroll
-    for (int p = 0, at = threadIdx.x * V; p < PACKS; p++, at += THREADS * V) {
+    for (int p = 0; p < PACKS; p++) {
+      const int at = (p * THREADS + int(threadIdx.x)) * V;
       if (at + V > count) break;
       Pack<decltype(target), V> pack;
 #pragma unroll
@@ -26,6 +29,7 @@ __global__ void __launch_bounds__(THREADS)
         pack.lane[lane] = convert<decltype(target)>(packs[p].lane[lane]);
       store_pack(to + at, pack);
     }
+    // The values after the last whole pack.
     if (const int at = count / V * V + threadIdx.x; at < count)
       to[at] = convert<decltype(target)>(from[at]);
   };
@@ -33,7 +37,8 @@ __global__ void __launch_bounds__(THREADS)
   move(x + start, staged, In(), Real());
   __syncthreads();
 #pragma unroll
-  for (int r = 0, at = threadIdx.x * FEATURES; r < ROWS; r++, at += THREADS * FEATURES) {
+  for (int r = 0; r < ROWS; r++) {
+    const int at = (r * THREADS + int(threadIdx.x)) * FEATURES;
     if (at >= count) break;
     Real row[FEATURES];
 #pragma unroll

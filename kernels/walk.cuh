@@ -20,7 +20,8 @@ struct Layout {
   i64 segments, segment_stride;
   i64 length, stride;
   i64 across, along;
-  // Digits of a thread's number (a lane's, for flat packs): digit = number / divisor % count.
+  // A thread's number (a lane's, for flat packs) is read as three digits, number / divisor % count:
+  // its column, its place across the segments and its place along them.
   i64 column_divisor, across_divisor, along_divisor;
   i64 threads;
   i64 flat;
@@ -33,6 +34,7 @@ template <int V> struct Run {
   i64 offset, jump;
   int packs, head, tail;
 
+  // Whether the next `count` packs are there with all their lanes.
   __device__ bool starts_with_whole(int count) const {
     return V == 1 ? packs >= count : head == 0 && packs >= count + (tail < V);
   }
@@ -45,7 +47,11 @@ template <int V> struct Run {
     const int pack = U + threadIdx.x % U;
     if (pack + 1 < packs) prefetch(x + offset + pack * jump);
   }
-  __device__ void advance(int count) { offset += count * jump, packs -= count, head = 0; }
+  __device__ void advance(int count) {
+    offset += count * jump;
+    packs -= count;
+    head = 0;
+  }
 };
 
 template <int V> struct Walk {
@@ -65,8 +71,9 @@ template <int V> struct Walk {
   // that follow each other take neighbouring tiles of the same rows, and so share cache lines.
   struct Tiled {};
   __device__ Walk(const Layout& layout_, Tiled) : layout(layout_) {
-    u32 tile = layout.tile, tiles = (u32(layout.features) + tile - 1) / tile,
-        depth = blockDim.x / tile;
+    const u32 tile = layout.tile;
+    const u32 tiles = (u32(layout.features) + tile - 1) / tile;
+    const u32 depth = blockDim.x / tile;  // the block's threads on each column
     first_column = blockIdx.x % tiles * tile + threadIdx.x % tile;
     number = blockIdx.x / tiles * depth + threadIdx.x / tile;
     active = first_column < layout.features && threadIdx.x < depth * tile &&
@@ -92,11 +99,11 @@ template <int V> struct Walk {
         visit(Run<V>{start + position * layout.stride, layout.along * layout.stride, count, 0, 1},
               segment);
       } else {
-        const i64 begin = flat() ? 0 : start,
-                  size = layout.length * (flat() ? layout.features * layout.segments : 1);
-        visit(packs_in(begin, begin + size, flat() ? number : position,
-                       flat() ? layout.threads : layout.along),
-              segment);
+        const i64 begin = flat() ? 0 : start;
+        const i64 size = layout.length * (flat() ? layout.features * layout.segments : 1);
+        const i64 member = flat() ? number : position;
+        const i64 members = flat() ? layout.threads : layout.along;
+        visit(packs_in(begin, begin + size, member, members), segment);
       }
     }
   }
@@ -110,7 +117,8 @@ template <int V> struct Walk {
       for (; run.packs > 0; run.advance(U)) {
         Real values[V][U];
         load_batch(x + run.offset, run, values);
-        if (V == 1) run.template prefetch_next<U>(x);  // single values keep too few bytes in flight
+        // Loads of single values keep too few bytes in flight to fill the memory bus.
+        if (V == 1) run.template prefetch_next<U>(x);
         visit(values, run);
       }
     });
@@ -126,9 +134,11 @@ template <int V> struct Walk {
     return number / divisor % count;
   }
 
+  // One member's packs of the values from `begin` to `end`, which all members take in turn.
   __device__ static Run<V> packs_in(i64 begin, i64 end, i64 member, i64 members) {
+    constexpr int PACKS_IN_LINE = 8;
     const i64 jump = members * V;
-    i64 first = (begin & -i64(8 * V)) + member * V;
+    i64 first = round_down_to(begin, PACKS_IN_LINE * V) + member * V;
 #pragma unroll 1
     while (first + V <= begin) first += jump;
     const int packs = first < end ? u64(end - first + jump - 1) / jump : 0;
@@ -141,17 +151,22 @@ template <int V> struct Walk {
     if (run.starts_with_whole(U)) {
       Pack<T, V> packs[U];
 #pragma unroll
-      for (int u = 0; u < U; u++, from += run.jump) packs[u] = load_pack<V>(from);
+      for (int u = 0; u < U; u++) {
+        packs[u] = load_pack<V>(from);
+        from += run.jump;
+      }
 #pragma unroll
       for (int u = 0; u < U; u++)
 #pragma unroll
         for (int lane = 0; lane < V; lane++) values[lane][u] = convert<Real>(packs[u].lane[lane]);
     } else {
 #pragma unroll
-      for (int u = 0; u < U; u++, from += run.jump)
+      for (int u = 0; u < U; u++) {
 #pragma unroll
         for (int lane = 0; lane < V; lane++)
           values[lane][u] = run.holds(u, lane) ? convert<Real>(from[lane]) : not_a_number<Real>();
+        from += run.jump;
+      }
     }
   }
 };

@@ -17,7 +17,7 @@ from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source
 from gpuscale.sources.memory import MemorySource
 from gpuscale.sources.pieces import Index, cut, row_count
-from gpuscale.sources.staging import lane
+from gpuscale.sources.staging import double_buffer
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Array, Floats
@@ -55,7 +55,7 @@ def apply_staged(
                 "and X is now partly transformed."
             )
         flags = Flags.NONE
-        with lane(block, chunks, pools) as up, lane(out, chunks, pools) as down:
+        with double_buffer(block, chunks, pools) as up, double_buffer(out, chunks, pools) as down:
             # Being strict also runs the downloads to their end.
             for number, (x, z) in enumerate(zip(up.uploads(), down.downloads(), strict=True)):
                 # Taking the third buffer is what writes the first chunk back.
@@ -82,8 +82,11 @@ class ChunkedSource(StreamedSource):
             backend, total = backend_for(self.pools.gpu), None
             arrays = [self.block] if self.weights is None else [self.block, self.weights]
             with ExitStack() as stack:
-                lanes = [stack.enter_context(lane(array, chunks, self.pools)) for array in arrays]
-                uploads = [each.uploads() for each in lanes]
+                buffers = [
+                    stack.enter_context(double_buffer(array, chunks, self.pools))
+                    for array in arrays
+                ]
+                uploads = [each.uploads() for each in buffers]
                 for number, (block, *weights) in enumerate(zip(*uploads, strict=True)):
                     part = Part(backend, block, weights[0] if weights else None, (number,))
                     total = merged(total, op(part))
@@ -178,7 +181,7 @@ class UploadedSource(PooledSource):
 def _upload(block: np.ndarray, pools: PrivatePools) -> Array:
     whole = cupy.empty(block.shape, block.dtype)
     chunks = list(cut(block.shape, _chunk_bytes(block.nbytes) // block.itemsize))
-    with lane(block, chunks, pools) as up:
+    with double_buffer(block, chunks, pools) as up:
         for index, chunk in zip(chunks, up.uploads(), strict=True):
             whole[index] = chunk
     return whole

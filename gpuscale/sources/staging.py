@@ -33,7 +33,7 @@ class _Slot:
         return self._pinned[:size].reshape(shape), self._device[:size].reshape(shape)
 
 
-class Lane:
+class DoubleBuffer:
     """Carries the chunks of one host block, in order, to the device or back from it."""
 
     def __init__(self, block: np.ndarray, chunks: list[Index], pools: PrivatePools) -> None:
@@ -84,9 +84,11 @@ class Lane:
 
 
 @contextmanager
-def lane(block: np.ndarray, chunks: list[Index], pools: PrivatePools) -> Iterator[Lane]:
-    """A lane whose buffers outlive its copies, even when the work between them fails."""
-    opened = Lane(block, chunks, pools)
+def double_buffer(
+    block: np.ndarray, chunks: list[Index], pools: PrivatePools
+) -> Iterator[DoubleBuffer]:
+    """A double buffer whose memory outlives its copies, even when the work between them fails."""
+    opened = DoubleBuffer(block, chunks, pools)
     try:
         yield opened
     finally:

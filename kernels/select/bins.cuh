@@ -14,8 +14,9 @@
 // for each bin, and one spare, since an odd count spreads the splitters over the banks.
 template <class Real, bool KEYED, int INTERVALS> struct Bins {
   using Place = Either<KEYED, Bits<Real>, Real>;
+  static constexpr int EXTRA_ROWS = 3, FIRST_BIN_ROW = 2;
   TableColumn<int> table;
-  int parts;
+  int parts;  // a power of two
 
   // `keys` has INTERVALS + 1 entries a column: the splitters, then where the last interval ends.
   // The caller adds the barrier.
@@ -23,9 +24,9 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
       : table(own_column<Real>(walk, memory)), parts(parts_) {
     each_own_row(walk, INTERVALS, [&](int interval) {
       const Bits<Real>* bounds = keys + i64(walk.first_column) * (INTERVALS + 1) + interval;
-      const Place from = place_of(value_of<Real>(bounds[0])),
-                  to = place_of(value_of<Real>(bounds[1]));
-      const int offset = table.row(interval * (parts + 3));
+      const Place from = place_of(value_of<Real>(bounds[0]));
+      const Place to = place_of(value_of<Real>(bounds[1]));
+      const int offset = table.row(interval * interval_rows());
       table.at<Place>(offset) = from;
       table.at<Real>(offset + table.row_bytes) = 1 / fabs(Real(to - from));
     });
@@ -36,13 +37,13 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
     else return x;
   }
 
-  // `parts` is a power of two.
+  __device__ int interval_rows() const { return parts + EXTRA_ROWS; }
   __device__ int offset_of(int bin) const {
-    return table.row(bin + 3 * (bin >> (__ffs(parts) - 1)) + 2);
+    return table.row(bin + EXTRA_ROWS * (bin >> log2_of(parts)) + FIRST_BIN_ROW);
   }
   __device__ int bin_at(int offset) const {
     const int row = table.index(offset);
-    return row - 3 * int(quick_divide(float(row), float(parts + 3))) - 2;
+    return row - EXTRA_ROWS * int(quick_divide(float(row), float(interval_rows()))) - FIRST_BIN_ROW;
   }
 
   // The offset of each value's bin. NaN lands in the first.
@@ -50,7 +51,7 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
     Place places[U];
 #pragma unroll
     for (int u = 0; u < U; u++) places[u] = place_of(values[u]);
-    table.template find_last<8>(INTERVALS, parts + 3, places, offsets,
+    table.template find_last<8>(INTERVALS, interval_rows(), places, offsets,
                                 [](Place splitter, Place x) { return splitter <= x; });
 #pragma unroll
     for (int u = 0; u < U; u++) {
@@ -58,7 +59,7 @@ template <class Real, bool KEYED, int INTERVALS> struct Bins {
       const Real beyond = KEYED && places[u] < splitter ? 0 : places[u] - splitter;
       // Saturating turns NaN, which is zero times the infinite inverse of an empty width, into 0.
       const float share = __saturatef(beyond * table.at<Real>(offsets[u] + table.row_bytes));
-      offsets[u] += (__float2int_ru(share * (parts - 1)) + 2) * table.row_bytes;
+      offsets[u] += (__float2int_ru(share * (parts - 1)) + FIRST_BIN_ROW) * table.row_bytes;
     }
   }
 };

@@ -8,21 +8,25 @@
 //   narrow_bins  rarely: makes what is still open the next round's splitters
 //   blend_ranks  interpolates between each level's two targets
 //
+// A splitter is a sampled value at which a column is cut. A target is one wanted rank. A bin whose
+// values are not copied is watched: only its least and greatest key, its extremes, are kept.
+//
 // Every work array has one row per column. gpuscale/backends/cuda/selection.py runs the rounds.
 #pragma once
 #include "numbers.cuh"
 
 // Keys order as their values do, with one key for both zeros. They come from the raw bits, so
 // subnormals keep theirs. No value has any of the few lowest and highest keys.
-template <class Real> constexpr Bits<Real> ZERO_KEY = Bits<Real>(1) << (8 * sizeof(Real) - 1);
+template <class Real> constexpr Bits<Real> ZERO_KEY = SIGN_BIT<Real>;
 template <class Key> constexpr Key NO_KEY = ~Key(0);
 
 template <class Real> __device__ inline Bits<Real> key_of(Real x) {
   const Bits<Real> bits = bits_of(x);
-  return bits & ZERO_KEY<Real> ? -bits : bits | ZERO_KEY<Real>;
+  const bool negative = bits >= SIGN_BIT<Real>;
+  return negative ? -bits : ZERO_KEY<Real> + bits;  // ZERO_KEY, less or plus the magnitude
 }
 template <class Real> __device__ inline Real value_of(Bits<Real> key) {
-  return from_bits(key & ZERO_KEY<Real> ? key ^ ZERO_KEY<Real> : -key);
+  return from_bits(key >= ZERO_KEY<Real> ? key - ZERO_KEY<Real> : -key);
 }
 
 // What is ranked: x itself, or in float64 its distance from a centre.
@@ -63,8 +67,10 @@ struct Levels {
 enum Status { SAW_INFINITY, STILL_OPEN, LONG_TARGETS };
 
 // A bin's cursor is UNWANTED, or where its next value goes in the column's row of `gathered`, or
-// WATCHED | where its extremes are.
+// WATCHED plus where its extremes are.
 constexpr u32 UNWANTED = ~0u, WATCHED = 1u << 31;
+__device__ inline bool is_watched(u32 cursor) { return cursor >= WATCHED; }
+__device__ inline u32 extremes_at(u32 cursor) { return cursor - WATCHED; }
 
 // A target is the value of some rank among `size` gathered keys from `start`; size 0 means none.
 // Of a watched bin only the first and last rank matter, so its size and rank are cut to 32 bits.

@@ -8,8 +8,10 @@
 template <class Key, class Threads>
 __device__ Key pick(const Threads& team, const Key* keys, u32 size, u32 rank) {
   Key low = NO_KEY<Key>, high = 0;
-  for (u32 i = team.member(); i < size; i += team.size)
-    low = Least()(low, keys[i]), high = Most()(high, keys[i]);
+  for (u32 i = team.member(); i < size; i += team.size) {
+    low = Least()(low, keys[i]);
+    high = Most()(high, keys[i]);
+  }
   low = team.reduce(low, Least());
   high = team.reduce(high, Most());
 
@@ -22,17 +24,27 @@ __device__ Key pick(const Threads& team, const Key* keys, u32 size, u32 rank) {
 #pragma unroll 4
     for (u32 i = team.member(); i < size; i += team.size) {
       const Key key = keys[i];
-      if (key <= pivot) count++, lower = Most()(lower, key);
-      else upper = Least()(upper, key);
+      if (key <= pivot) {
+        count++;
+        lower = Most()(lower, key);
+      } else {
+        upper = Least()(upper, key);
+      }
     }
     count = team.reduce(count, Sum());
-    if (rank < count) high = team.reduce(lower, Most()), through = count;
-    else low = team.reduce(upper, Least()), under = count;
+    if (rank < count) {
+      high = team.reduce(lower, Most());
+      through = count;
+    } else {
+      low = team.reduce(upper, Least());
+      under = count;
+    }
   }
   return rank == under ? low : high;
 }
 
-// A few lanes a target. Those with more than `longest` keys are listed for pick_long_ranks.
+// A team of `lanes` threads takes each target. Those with more than `longest` keys are listed for
+// pick_long_ranks.
 template <class Key>
 __global__ void __launch_bounds__(256)
     pick_ranks(const Target* targets, i64 count, const Key* gathered, i64 room, i64 lanes,
@@ -45,9 +57,9 @@ __global__ void __launch_bounds__(256)
   const bool leads = team.member() == 0;
   if (target.size == 0) return;
   gathered += target.column * room;
-  if (target.start & WATCHED) {
+  if (is_watched(target.start)) {
     if (!leads) return;
-    const Key* extremes = gathered + (target.start ^ WATCHED);
+    const Key* extremes = gathered + extremes_at(target.start);
     if (extremes[0] == extremes[1] || target.rank == 0) answers[index] = extremes[0];
     else if (target.rank + 1 == target.size) answers[index] = extremes[1];
     else atomicMax(status + STILL_OPEN, 1ull);
@@ -75,18 +87,19 @@ __global__ void __launch_bounds__(1024)
 template <class Real>
 __global__ void blend_ranks(const Bits<Real>* answers, const i64* counts, i64 features,
                             Levels levels, double* out, i64 out_stride) {
-  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, column = thread % features,
-            level = thread / features;
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const i64 column = thread % features, level = thread / features;
   if (level >= levels.count) return;
   double value = not_a_number<double>();
   if (counts[column]) {
     const Bits<Real>* pair = answers + 2 * (column * levels.count + level);
-    const double lower = convert<double>(value_of<Real>(pair[0])),
-                 upper = convert<double>(value_of<Real>(pair[1]));
-    const double fraction = levels.place(level, counts[column]).fraction, gap = upper - lower;
+    const double lower = convert<double>(value_of<Real>(pair[0]));
+    const double upper = convert<double>(value_of<Real>(pair[1]));
+    const double fraction = levels.place(level, counts[column]).fraction;
+    const double gap = upper - lower;
     if (fraction == 0) value = lower;
     else if (is_infinite(gap)) value = lower * (1 - fraction) + upper * fraction;
     else value = fraction < 0.5 ? lower + gap * fraction : upper - gap * (1 - fraction);
   }
-  out[level * out_stride + column] = value + 0.0;
+  out[level * out_stride + column] = value + 0.0;  // which turns -0.0 into 0.0
 }

@@ -1,18 +1,17 @@
 // Decides, from the counts, which bins to look into. select/keys.cuh has the whole scheme.
 #include "select/keys.cuh"
-#include "tables.cuh"
 #include "team.cuh"
 
 // Calls visit(bin, before, weight) on every bin, where `before` sums weight() over all earlier
 // bins, and returns the sum over all. Each warp takes a stretch, 32 neighbouring bins at a time.
 template <class Weight, class Visit>
 __device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
-  __shared__ u64 warp_totals[32];
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  __shared__ u64 warp_totals[WARP];
+  const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
   const int share = u32(bins) / warps, first = warp * share + lane;
   u64 own = 0;
-  for (int bin = first; bin < first + share; bin += 32) own += weight(bin);
-  own = WarpTeam{32, 1}.reduce(own, Sum());
+  for (int bin = first; bin < first + share; bin += WARP) own += weight(bin);
+  own = WarpTeam{WARP, 1}.reduce(own, Sum());
   if (lane == 0) warp_totals[warp] = own;
   __syncthreads();
 
@@ -23,18 +22,29 @@ __device__ u64 scan_bins(i64 bins, Weight weight, Visit visit) {
     total += warp_totals[other];
   }
 #pragma unroll 1
-  for (int bin = first; bin < first + share; bin += 32) {
+  for (int bin = first; bin < first + share; bin += WARP) {
     const u64 alone = weight(bin);
     u64 through = alone;
-    for (u32 distance = 1; distance < 32; distance *= 2) {
-      const u64 earlier = __shfl_up_sync(~0u, through, distance);
+    for (u32 distance = 1; distance < WARP; distance *= 2) {
+      const u64 earlier = __shfl_up_sync(first_lanes(WARP), through, distance);
       through += lane >= distance ? earlier : 0;
     }
     visit(bin, before + through - alone, alone);
-    before += __shfl_sync(~0u, through, 31);
+    before += __shfl_sync(first_lanes(WARP), through, WARP - 1);
   }
   __syncthreads();
   return total;
+}
+
+// The first bin whose running total is above a rank.
+__device__ inline u32 bin_holding(u64 rank, const u64* totals, u32 bins) {
+  u32 low = 0, high = bins - 1;
+  while (low < high) {
+    const u32 middle = (low + high) / 2;
+    if (totals[middle] > rank) high = middle;
+    else low = middle + 1;
+  }
+  return low;
 }
 
 // What a cursor holds while the plan is made. A column's minimum or maximum needs no room: the
@@ -49,8 +59,10 @@ __global__ void __launch_bounds__(1024)
               i64 capacity, i64 room, i64 guess_ties, u32* cursors, Key* gathered, Target* targets,
               i64* counts) {
   const i64 column = blockIdx.x, wanted = 2 * levels.count;
-  totals += column * bins, cursors += column * bins, answers += column * wanted,
-      targets += column * wanted;
+  totals += column * bins;
+  cursors += column * bins;
+  answers += column * wanted;
+  targets += column * wanted;
   gathered += column * room;
 
   const i64 rows = scan_bins(
@@ -62,30 +74,32 @@ __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0) counts[column] = rows;
   auto below = [&](i64 bin) { return bin ? totals[bin - 1] : 0; };
 
+  // Each open target finds its bin, whose number stands in for `start` until the bins have places.
   for (i64 target = threadIdx.x; target < wanted; target += blockDim.x) {
     targets[target] = {};
     if (rows == 0 || answers[target] != NO_KEY<Key>) continue;
-    const u64 rank[1] = {u64(levels.rank(target, rows))};
-    int offset[1];
-    TableColumn<int>{(unsigned char*)totals, 0, 8}.find_last(
-        bins, 1, rank, offset, [](u64 through, u64 rank) { return through <= rank; });
-    const u32 bin = offset[0] / 8 + (totals[offset[0] / 8] <= rank[0]);
-    const u64 size = totals[bin] - below(bin), within = rank[0] - below(bin),
-              cut = Least()(size, u64(~0u));
-    targets[target] = {u32(column), bin, u32(cut),
-                       u32(within + 1 == size ? cut - 1 : Least()(within, cut - 2))};
-    const bool is_end = rank[0] == 0 || rank[0] + 1 == rows;
+    const u64 rank = levels.rank(target, rows);
+    const u32 bin = bin_holding(rank, totals, bins);
+    const u64 size = totals[bin] - below(bin);
+    const u64 within = rank - below(bin);
+    // Cut to 32 bits, the last rank stays the last, and no other becomes it.
+    const u32 cut_size = Least()(size, u64(NO_KEY<u32>));
+    const u32 cut_rank = within + 1 == size ? cut_size - 1 : Least()(within, u64(cut_size) - 2);
+    targets[target] = {u32(column), bin, cut_size, cut_rank};
+    const bool is_end = rank == 0 || rank + 1 == rows;
     atomicMin(cursors + bin, is_end ? EXTREMES_WANTED : KEYS_WANTED);
   }
   __syncthreads();
 
-  // A splitter's own bin nearly always holds one value, so its extremes settle it. The first
-  // splitter's also holds all that lies below.
+  // A bin of one repeated value is settled by its extremes, and so asks for no room. The bin of a
+  // splitter nearly always is one, but for the first splitter's, which also holds all that lies
+  // below.
   bool crowded = false;
   auto room_asked = [&](i64 bin) -> u64 {
-    if (cursors[bin] != KEYS_WANTED || ((bin & (parts - 1)) == 0 && bin > 0)) return 0;
+    const bool of_splitter = bin > 0 && remainder_by(bin, parts) == 0;
+    if (cursors[bin] != KEYS_WANTED || of_splitter) return 0;
     const u64 size = totals[bin] - below(bin);
-    // Where room is short, the same is guessed of a full bin between two empty ones.
+    // Where room is short, a well-filled bin between two empty ones is taken for a tie as well.
     if (crowded && size >= 16 && bin > 0 && bin + 1 < bins &&
         totals[bin + 1] - below(bin - 1) == size)
       return 0;
@@ -96,6 +110,7 @@ __global__ void __launch_bounds__(1024)
     for (i64 bin = threadIdx.x; bin < bins; bin += blockDim.x) asked += room_asked(bin);
     crowded = Team<1024>{blockDim.x, 1}.reduce(asked, Sum()) > capacity;
   }
+  // Bins get their room in order while it lasts. The other wanted ones are watched.
   scan_bins(bins, room_asked, [&](i64 bin, u64 before, u64 size) {
     if (cursors[bin] != UNWANTED)
       cursors[bin] = size && before + size <= capacity ? u32(before) : WATCHED;
@@ -105,7 +120,7 @@ __global__ void __launch_bounds__(1024)
       [&](i64 bin, u64 before, u64 watched) {
         if (!watched) return;
         const u32 extremes = capacity + 2 * before;
-        cursors[bin] = WATCHED | extremes;
+        cursors[bin] = WATCHED + extremes;
         gathered[extremes] = NO_KEY<Key>;
         gathered[extremes + 1] = 0;
       });
@@ -123,7 +138,9 @@ __global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i6
   using Key = Bits<Real>;
   const i64 column = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (column >= features) return;
-  targets += column * wanted, answers += column * wanted, splitters += column * (intervals + 1);
+  targets += column * wanted;
+  answers += column * wanted;
+  splitters += column * (intervals + 1);
 
   auto each_open_bin = [&](auto visit) {
     u32 last = 0;
@@ -132,17 +149,20 @@ __global__ void narrow_bins(const Target* targets, const Bits<Real>* answers, i6
           targets[target].start <= last)
         continue;
       last = targets[target].start;
-      visit(gathered + column * room + (last ^ WATCHED));
+      visit(gathered + column * room + extremes_at(last));
     }
   };
   i64 open = 0, seen = 0, filled = 0;
   each_open_bin([&](const Key*) { open++; });
   const i64 group = (2 * open + intervals - 1) / intervals;
   each_open_bin([&](const Key* extremes) {
-    if (seen++ % group == 0) splitters[filled] = extremes[0], filled += 2;
+    if (seen % group == 0) {
+      splitters[filled] = extremes[0];
+      filled += 2;
+    }
+    seen++;
     splitters[filled - 1] = extremes[1];
   });
-  for (const Key last = filled ? splitters[filled - 1] : ZERO_KEY<Real>; filled <= intervals;
-       filled++)
-    splitters[filled] = last;
+  const Key last = filled ? splitters[filled - 1] : ZERO_KEY<Real>;
+  for (; filled <= intervals; filled++) splitters[filled] = last;
 }

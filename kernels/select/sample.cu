@@ -5,6 +5,17 @@
 
 extern __shared__ __align__(16) unsigned char shared_bytes[];
 
+// A row from the i-th of `size` equal stretches, so that neither order nor a period misleads.
+__device__ inline i64 sampled_row(u32 i, i64 size, i64 rows) {
+  // A multiply and xor-shift hash, with SplitMix64's constants.
+  u64 hash = (i + 1) * 0x9e3779b97f4a7c15ull;
+  hash ^= hash >> 29;
+  hash = (hash * 0xbf58476d1ce4e5b9ull) >> 16;
+  const u64 first = i * rows / size;
+  const u64 end = (i + 1) * rows / size;
+  return first + hash % (end - first);
+}
+
 // One block a column. `size` is a power of two of keys in shared memory.
 template <class T, class Real>
 __global__ void __launch_bounds__(512)
@@ -19,17 +30,11 @@ __global__ void __launch_bounds__(512)
 
   u32 present = 0;
   for (u32 i = threadIdx.x; i < size; i += blockDim.x) {
-    i64 row = i;
-    if (!whole) {  // one row from each stretch, so that neither order nor a period misleads
-      const u64 mixed = (i + 1) * 0x9e3779b97f4a7c15ull, first = i * rows / size;
-      row = first +
-            ((mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9ull >> 16) % ((i + 1) * rows / size - first);
-    }
-    Real value = not_a_number<Real>();
-    if (row < rows)
-      value = convert<Real>(
-          x[column * layout.feature_stride + row / layout.length * layout.segment_stride +
-            row % layout.length * layout.stride]);
+    const i64 row = whole ? i : sampled_row(i, size, rows);
+    const i64 offset = column * layout.feature_stride +
+                       row / layout.length * layout.segment_stride +
+                       row % layout.length * layout.stride;
+    Real value = row < rows ? convert<Real>(x[offset]) : not_a_number<Real>();
     if (is_infinite(value)) atomicMax(status + SAW_INFINITY, 1ull);
     value = ranked(value);
     keys[i] = value == value ? key_of(value) : NO_KEY<Key>;
@@ -38,12 +43,17 @@ __global__ void __launch_bounds__(512)
   present = Team<1024>{blockDim.x, 1}.reduce(present, Sum());
   __syncthreads();
 
-  for (u32 sorted = 2; sorted <= size; sorted *= 2) {  // bitonic
+  // A bitonic sort: each stage leaves runs of `sorted` keys that ascend and descend in turn.
+  for (u32 sorted = 2; sorted <= size; sorted *= 2) {
     for (u32 distance = sorted / 2; distance > 0; distance /= 2) {
       for (u32 pair = threadIdx.x; pair < size / 2; pair += blockDim.x) {
-        const u32 i = 2 * pair - (pair & (distance - 1));
+        const u32 i = 2 * pair - remainder_by(pair, distance);
         const Key a = keys[i], b = keys[i + distance];
-        if ((a > b) == !(i & sorted)) keys[i] = b, keys[i + distance] = a;
+        const bool ascending = remainder_by(i, 2 * sorted) < sorted;
+        if ((a > b) == ascending) {
+          keys[i] = b;
+          keys[i + distance] = a;
+        }
       }
       __syncthreads();
     }
