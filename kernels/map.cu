@@ -11,6 +11,13 @@ using PackSet = u32;
 __device__ inline PackSet only_pack(int u) { return 1u << u; }
 __device__ inline PackSet first_packs(int count) { return only_pack(count) - 1; }
 
+// The same number, hidden from the compiler. It would otherwise work out the address of every
+// parameter ahead of the outer loop, and spill them all.
+__device__ inline u32 unhoistable(u32 column) {
+  asm volatile("" : "+r"(column));
+  return column;
+}
+
 // Maps batches until one has packs left over, and returns those, with `run` at that batch.
 template <class Formula, int U, class In, class Out, int V>
 __device__ inline PackSet map_quickly(const In* x, Out* out, const Walk<V>& walk, Run<V>& run,
@@ -19,7 +26,8 @@ __device__ inline PackSet map_quickly(const In* x, Out* out, const Walk<V>& walk
   Formula lanes[V];
 #pragma unroll
   for (int lane = 0; lane < V; lane++)
-    lanes[lane].start(Parameters<Real, In>{table, walk.layout.features, walk.column(lane)});
+    lanes[lane].start(
+        Parameters<Real, In>{table, walk.layout.features, unhoistable(walk.column(lane))});
 
 #pragma unroll 1
   for (; run.packs > 0; run.advance(U)) {
@@ -50,8 +58,16 @@ __device__ inline PackSet map_quickly(const In* x, Out* out, const Walk<V>& walk
   return 0;
 }
 
+// Older cards have less bandwidth for each processor, so two blocks are enough, and would
+// spill registers with three.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool IS_BEFORE_AMPERE = true;
+#else
+constexpr bool IS_BEFORE_AMPERE = false;
+#endif
+
 template <class Formula, class In, class Out, int V, int U>
-__global__ void __launch_bounds__(256, V > 4 ? 2 : Formula::BLOCKS)
+__global__ void __launch_bounds__(256, V > 4 || IS_BEFORE_AMPERE ? 2 : Formula::BLOCKS)
     map_columns(const In* x, Out* out, int* report, Layout layout, Table table) {
   const Walk<V> walk(layout);
   int flags = 0;

@@ -95,12 +95,12 @@ def rank_between(
         pick = ops.picker(xp.isinf(upper - lower))
         x, lower, upper = (pick(value * 0.5, value) for value in (x, lower, upper))
     gap = xp.subtract(upper, lower, out=ops.scratch("operand 0", x))
-    below = xp.subtract(x, lower, out=ops.scratch("below", x))
+    below = xp.subtract(x, lower, out=ops.scratch("operand 1", x))
     below /= gap
     below += rank
     if last is None:
         return below, None
-    above = xp.subtract(upper, x, out=ops.scratch("above", x))
+    above = xp.subtract(upper, x, out=ops.scratch("sum", x))
     above /= gap
     above += xp.subtract(last - 1, rank, out=ops.scratch("operand 0", x))
     return below, above
@@ -121,7 +121,7 @@ def normal_score(ops: Ops, below: Array, above: Array, last: Any, out: Array = N
 
 def blend(ops: Ops, lower: Array, upper: Array, fraction: Array) -> Array:
     """The point that far from one quantile to the next; exactly the value where they are tied."""
-    xp, spare = ops.xp, ops.scratch("below", lower)
+    xp, spare = ops.xp, ops.scratch("operand 0", lower)
     gap = xp.subtract(upper, lower, out=spare)
     return ops.choose(
         xp.isinf(gap),

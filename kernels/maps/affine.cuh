@@ -15,7 +15,8 @@ template <class Value, bool INVERSE> struct Affine {
       shrink = 1;
       column.split(column.exact(CENTER), column.exact(CENTER_LOW), center, center_low);
       // Only float64 can do a scale that was shrunk.
-      scale = Divisor<Real>(column(SHRINK) == 1 ? column(SCALE) : not_a_number<Real>());
+      scale =
+          Divisor<Real>(float(column.exact(SHRINK)) == 1 ? column(SCALE) : not_a_number<Real>());
     } else {
       // x - center must not overflow either.
       const double more = fabs(column(CENTER)) > 1e290 ? 0.25 : 1;

@@ -10,11 +10,13 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
 from gpuscale.backends.cpu.mapping import StripMap, TiledMapper
 from gpuscale.backends.cpu.ops import NumpyOps
-from gpuscale.backends.cpu.tiles import SMALL, Cut, Strip
+from gpuscale.backends.cpu.tiles import Cut, Strip
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import NORMAL_LIMIT, Quantile
 from gpuscale.maps.quantile import knots_of
 
+TILE_BYTES = 5 << 17
+"""A search takes some thirty calls, and threads would queue for the GIL on smaller tiles."""
 RANKER_FEATURES = 128
 """Features that one strip searches, at 1,000 quantiles each: their tables stay in cache."""
 
@@ -31,9 +33,10 @@ class LookupMapper(TiledMapper):
 
     def _cut(self, block: np.ndarray) -> Cut:
         if self.map.inverse:
-            return SMALL
+            return Cut(TILE_BYTES // self.precision.itemsize)
         # A guide makes each feature's tables about four times the size.
-        return Cut(features=max(1, self._width // (4 if ranking.guide_pays(block) else 1)))
+        features = max(1, self._width // (4 if ranking.guide_pays(block) else 1))
+        return Cut(TILE_BYTES // self.precision.itemsize, features)
 
     def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
         if self.map.inverse:

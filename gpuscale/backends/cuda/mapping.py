@@ -71,8 +71,8 @@ class CudaMapper(Mapper):
     def _launch(self, block: Array, out: Array, groups: Array, report: int) -> None:
         shape: Any = block.shape if block.ndim == 3 else (*block.shape, 1)
         if groups is None and block.flags.c_contiguous and out.flags.c_contiguous:
-            x, z = block.data.ptr, out.data.ptr
-            if launch := self._kernels.contiguous(shape, not (x | z) % tuning.PACK_BYTES):
-                return launch(x, z, None, report)
+            aligned = not (block.data.ptr | out.data.ptr) % tuning.PACK_BYTES
+            if launch := self._kernels.contiguous(shape, aligned):
+                return launch(block, out, None, report)
             block, out = block.reshape(shape), out.reshape(shape)
         return self._kernels.strided(block, out, report, groups)
