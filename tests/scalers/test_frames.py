@@ -293,5 +293,6 @@ def test_pandas_reads_a_scaled_arrow_table(dtype, scaled):
 
 def test_the_result_shares_no_edit_with_its_input():
     X = pd.DataFrame({"x": [1.0, 2], "kept": [3.0, 4]})
-    gs.MinMaxScaler(columns=["x"]).fit_transform(X).iloc[0] = 9
+    Z = gs.MinMaxScaler(columns=["x"]).fit_transform(X)
+    Z.iloc[0] = 9
     assert X.to_numpy().tolist() == [[1, 3], [2, 4]]
