@@ -79,13 +79,15 @@ class Dense(Data):
         self.is_vector = len(shape) == 1
         self.order = list(range(len(shape)))
         """The axes from the slowest in memory to the fastest."""
+        sizes = shape
         if not array.flags.c_contiguous:
             self.order.sort(key=lambda axis: -abs(array.strides[axis]))
+            sizes = [shape[axis] for axis in self.order]
         if self.is_vector or options.one_feature:
             self.axis, self.block_shape = 1, (array.size, 1, 1)
         else:
             self.axis = feature_axis(len(shape), options.channel_axis, options.estimator)
-            sizes, place = [shape[axis] for axis in self.order], self.order.index(self.axis)
+            place = self.order.index(self.axis)
             self.block_shape = math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :])
         self.n_features = self.block_shape[1]
         require_samples(shape, self.n_features, options.estimator)

@@ -382,10 +382,10 @@ class Transformer(  # type: ignore[call-arg]
         if not (sample_weight is None or np.isscalar(sample_weight)):
             sample_weight = as_array(sample_weight)
         try:
-            suspects = data.suspect_integers()
-            if resume:
-                suspects = merge_suspects(self._suspects, suspects)
-            require_resolution(suspects)
+            if suspects := data.suspect_integers():
+                if resume:
+                    suspects = merge_suspects(self._suspects, suspects)
+                require_resolution(suspects)
             with data.scope():
                 source = data.source(self._fit_cost, sample_weight)
                 fitted = learn(source)
@@ -407,7 +407,7 @@ class Transformer(  # type: ignore[call-arg]
                 self.__dict__.pop(name, None)
                 if value is not None:
                     fitted[name] = value
-        self._adopt(fitted)
+        self._adopt(fitted, data.options if resume and data.relabel is None else None)
         return self
 
     @not_compiled
@@ -436,7 +436,8 @@ class Transformer(  # type: ignore[call-arg]
         return self._plan(inverse).map
 
     def _make_plan(self, inverse: bool) -> Plan:
-        map, options, width = self._build_map(), self._options(), self._width()
+        map, width = self._build_map(), self._width()
+        options = self._kept_options() or self._options()
         if inverse:
             map = dataclasses.replace(map, inverse=True)
             # One feature is inverted in any shape, such as a forecast's, unless the array could

@@ -40,9 +40,11 @@ class IncrementalScaler(Scaler):
     @not_compiled
     def _open_batch(self, X: Any) -> Data:
         """The X of `partial_fit`, whose columns are read as those of the batches before it."""
-        if not self._is_checked():
+        options = self._kept_options()
+        if options is None:
             self._validate_params()
-        data = open_input(X, self._options())
+            options = self._options()
+        data = open_input(X, options)
         if data.is_vector and not data.is_series:
             raise reshape_error("1D")  # It is as likely to be one row as one feature.
         return data

@@ -59,13 +59,15 @@ class KeepsPlans:
         plans[inverse] = plan, {name: _flat(state[name]).tobytes() for name in names}
         return plan
 
-    def _is_checked(self) -> bool:
-        """Whether the parameters have been validated since one was last assigned."""
-        return "_plans" in self.__dict__
+    def _kept_options(self) -> InputOptions | None:
+        """Those of the last `partial_fit`, unless an attribute has been assigned since."""
+        options: InputOptions | None = self.__dict__.get("_plans", {}).get("options")
+        return options
 
-    def _adopt(self, fitted: dict[str, Any]) -> None:
+    def _adopt(self, fitted: dict[str, Any], options: InputOptions | None) -> None:
         """Assign the attributes of a fit, whose parameters have just been checked."""
-        self.__dict__.update(fitted, _plans={})
+        self.__dict__.update(fitted)
+        self.__dict__["_plans"] = {"options": options}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
