@@ -47,6 +47,7 @@ def test_the_side_that_the_fit_never_saw(sign, device):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.filterwarnings("ignore:Some finite values of X overflow")
 def test_order_is_kept_far_from_a_steep_fit(sign, device):
     years = 1990 + sign * np.array([90, 35, 19, 11, 7, 4, 2, 1]) / 3
     z = PowerTransformer(device=device).fit(years).transform(np.array([-9.0, -1, 0, 1, 1990, 9999]))
