@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from gpuscale.inputs.base import InputOptions
+from gpuscale.inputs.base import InputOptions, is_instance
 from gpuscale.maps import Map
 from gpuscale.streams.base import Stream
 from gpuscale.streams.communicator import Communicator
@@ -21,6 +21,8 @@ def _is_collated(batches: Any) -> bool:
 
 
 def _require_batches(batches: Any) -> None:
+    if hasattr(batches, "npartitions") or is_instance(batches, "polars", "LazyFrame"):
+        raise TypeError(f"Give a lazy {type(batches).__name__} to fit, which reads it in batches.")
     if is_array(batches):
         raise TypeError(
             f"fit_batches takes batches, not one {type(batches).__name__}: call fit, or pass [X]."

@@ -82,7 +82,7 @@ class DaskArray(_Dask):
 
 
 def _scale_block(transform: PartitionTransform, meta: Any, block: Any) -> Any:
-    if not block.size:
+    if 0 in block.shape:
         return np.empty_like(meta, shape=block.shape)
     return transform(block).astype(meta.dtype, copy=False)
 

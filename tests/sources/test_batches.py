@@ -162,6 +162,12 @@ def test_batches_of_labelled_arrays():
     assert_same_fit(clone(scaler).fit_batches(batches), scaler.fit(whole))
 
 
+def test_noise_is_judged_by_the_coarsest_dtype_of_any_batch():
+    noise = np.float32([[0.39], [np.nextafter(np.float32(0.39), 1)]])
+    assert_array_equal(gs.MinMaxScaler().fit_batches([noise.astype(float), noise]).scale_, [1])
+    assert gs.MinMaxScaler().fit_batches([noise.astype(float)]).scale_ > 1e7
+
+
 def test_huge_integers_are_judged_by_the_whole_column():
     ticks = 1_700_000_000_000_000_001 + np.arange(6)[:, None]
     with pytest.raises(ValueError, match="cannot tell apart"):

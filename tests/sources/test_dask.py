@@ -7,6 +7,7 @@ import signal
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.compose import make_column_selector
@@ -63,6 +64,12 @@ def test_vectors_and_images(shape, axis):
     scaled = gs.MinMaxScaler(channel_axis=axis).fit_transform(array)
     assert (scaled.dtype, scaled.shape) == (np.float64, shape)
     assert_array_equal(scaled.compute(), gs.MinMaxScaler(channel_axis=axis).fit_transform(values))
+
+
+def test_a_sparse_block_that_stores_nothing_is_not_an_empty_block():
+    rows = np.array([[0.0, 0], [2, 4]])
+    array = da.from_array(rows, chunks=(1, 2)).map_blocks(scipy.sparse.csr_matrix)
+    assert_array_equal(gs.MaxAbsScaler().fit_transform(array).compute().toarray(), [[0, 0], [1, 1]])
 
 
 def test_cupy_blocks_stay_on_the_device(cupy):
@@ -126,6 +133,8 @@ def test_errors_name_the_column():
         scaler.fit(bad, sample_weight=np.ones(99))
     with pytest.raises(TypeError, match="in memory"):
         scaler.fit_batches([bad])
+    with pytest.raises(TypeError, match="to fit, which reads it in batches"):
+        scaler.fit_batches(bad)
 
 
 @pytest.mark.parametrize("scaler", [gs.RobustScaler, gs.MADScaler, gs.PowerTransformer])
