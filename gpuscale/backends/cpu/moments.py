@@ -29,9 +29,11 @@ def _guess_shift(block: np.ndarray, weights: np.ndarray | None) -> Floats:
     """A middling value of four rows. Being one of the values, it leaves a constant column 0."""
     outer, _, inner = block.shape
     rows = [divmod(outer * inner * eighth // 8, inner) for eighth in (1, 3, 5, 7)]
-    values = np.array([block[o, :, i] for o, i in rows], float_for(block.dtype))
+    dtype = float_for(block.dtype)
+    values = [block[o, :, i].astype(dtype, copy=False) for o, i in rows]
     if weights is not None:
-        values[[weights[o, 0, i] == 0 for o, i in rows]] = np.nan
+        weightless = [weights[o, 0, i] == 0 for o, i in rows]
+        values = [x * np.nan if skip else x for x, skip in zip(values, weightless, strict=True)]
     shift = np.fmin(np.fmax(values[0], values[2]), np.fmax(values[1], values[3]))
     return np.where(np.isfinite(shift), shift, np.float64(0))
 
@@ -61,7 +63,7 @@ def _strip_sums(
         # NaN shows in the sum; once it has, the strip's other tiles are searched at once.
         if not has_nan:
             total = strip.reduce(np.add, weighted)
-            has_nan = bool(np.isnan(total).any())
+            has_nan = bool(np.count_nonzero(np.isnan(total)))
         if has_nan:
             present = np.equal(d, d, out=scratch("mask", tile.shape, bool))
             keep_where(present, d)
@@ -118,9 +120,10 @@ def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
             suspect = ~np.isfinite(square)
             step /= count
             mean_square = np.divide(square, count, out=scratch("columns", count.shape, FLOAT64))
-            if passes == 0 and block.dtype == np.float64:
-                suspect |= (mean_square < _SAFE_SIZE**-2) & (abs(shift) < 1 / _SAFE_SIZE)
-            if passes == 0 and suspect.any():
+            is_first_wide = passes == 0 and block.dtype == FLOAT64
+            if is_first_wide and np.count_nonzero(tiny := mean_square < _SAFE_SIZE**-2):
+                suspect |= tiny & (abs(shift) < 1 / _SAFE_SIZE)
+            if passes == 0 and np.count_nonzero(suspect):
                 powers = _shrink_into_range(block, weights, suspect)
                 if (powers != 1).any():
                     shrink, shift = powers, shift * powers
@@ -128,11 +131,12 @@ def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
             variance = np.subtract(mean_square, np.square(step, out=square), out=square)
             cancelled = mean_square > MOST_CANCELLATION * variance
             mean, low = two_sum(shift, step)
-            if not cancelled.any():
+            if not np.count_nonzero(cancelled):
                 break
             shift = np.where(cancelled, mean, shift)
-        std = np.sqrt(variance.clip(0, np.inf, out=variance), out=variance)
-        count *= unit
+        std = np.sqrt(np.maximum(variance, 0.0, out=variance), out=variance)
+        if unit != 1:
+            count *= unit
         if shrink is not None:
             mean, low, std = mean / shrink, low / shrink, std / shrink
     return Moments(count, mean, low, std)
