@@ -1,27 +1,30 @@
 """A scaler as a frozen `torch.nn.Module`."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from gpuscale.backends.torch import mapping
-from gpuscale.backends.torch.bridge import float_dtype
+from gpuscale.backends.torch.ops import is_untraced
 from gpuscale.inputs.base import reshape_error
 from gpuscale.inputs.dense import feature_axis
-from gpuscale.maps import Map
-from gpuscale.nn.eager import Plan, is_untraced, make_plan
+from gpuscale.nn import state
+from gpuscale.nn.base import HALVES, ScalingModule, is_autocast
+from gpuscale.nn.eager import EagerCalls, Plan
 from gpuscale.nn.statistics import Statistics
 from gpuscale.scalers.base import Scaler, Transformer
 
-HALVES = (torch.float16, torch.bfloat16)
 MOST_PLANS = 256
 """Input shapes that a layer remembers, so that ever-changing shapes do not fill the memory."""
 
+_requires_grad = attrgetter("requires_grad")
 
-class ScalerLayer(torch.nn.Module):
+
+class ScalerLayer(ScalingModule):
     """Scales tensors as a scaler does. It has no parameters; `scaler.to_torch()` builds it.
 
     The output has the input's float dtype, or float32 for integers. After `.half()` or
@@ -48,85 +51,116 @@ class ScalerLayer(torch.nn.Module):
     tensor([0.5000], dtype=torch.float16)
     """
 
-    _modules: dict[str, Any]
+    takes_whole_frame = False
+    """Whether input is known to be in the fitted frame's order, as within a pipeline."""
 
     def __init__(self, scaler: Transformer, invert: bool = False) -> None:
-        super().__init__()
-        self.scaler_name = type(scaler).__name__
+        super().__init__(type(scaler).__name__, invert)
         if invert and not isinstance(scaler, Scaler):
             raise ValueError(f"{self.scaler_name} has no inverse, so invert must be False.")
         scaler._validate_params()
-        self.invert = bool(invert)
         self.channel_axis = None if scaler.channel_axis is None else int(scaler.channel_axis)
         self._takes_vectors = scaler._takes_vectors
-        self._half: torch.dtype | None = None
+        capacity = int(getattr(scaler, "n_quantiles", 0))
         try:
-            statistics = Statistics(scaler._map(), scaler._width(), self.invert)
+            rows = state.encode(scaler._map(), scaler._width() or 0, capacity)
+            rows |= state.encode_order(scaler._column_order())
         except NotFittedError:
-            statistics = Statistics(None, None, self.invert)
+            rows = state.UNFITTED
+        if scaler.columns is not None and not rows["n_features"]:
+            rows = state.UNFITTED  # Even a normalizer needs a fit to find its columns.
         # Under the scaler's name, so that another kind of scaler's checkpoint does not load.
-        self.add_module(self.scaler_name, statistics)
+        self.add_module(self.scaler_name, Statistics(rows, self.invert, capacity))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`dtype` overrides that of the output."""
         statistics = self._modules[self.scaler_name]
-        if not torch.compiler.is_compiling() and is_untraced(x):
-            statistics.notice_changes()
-            if not (x.requires_grad and torch.is_grad_enabled()):
-                autocast = self.invert and x.dtype in HALVES and _is_autocast(x)
-                key = (x.shape, x.stride(), x.dtype, x.get_device(), autocast)
-                plan: Plan | None = statistics.plans.get(key) or self._plan(statistics, x, key)
-                if plan is not None:
-                    return plan(x)
-        map, axis, result = self._read(statistics, x)
-        table = {row: getattr(statistics, name) for row, name in statistics.table_names.items()}
-        return mapping.apply(map, table, x, axis, statistics.precisions[x.dtype]).to(result)
+        buffers = statistics._buffers.values()
+        if is_untraced(x) and not (
+            torch.is_grad_enabled() and (x.requires_grad or any(map(_requires_grad, buffers)))
+        ):
+            eager = statistics.eager
+            if eager is None or not eager.reads(buffers):
+                eager = statistics.eager = self._start_eager_calls(statistics, x)
+            autocast = self.invert and x.dtype in HALVES and is_autocast(x)
+            key = (x.shape, x.stride(), x.dtype, x.device, dtype, autocast)
+            plan: Plan | None = eager.plans.get(key)
+            if plan is None:
+                if len(eager.plans) >= MOST_PLANS:
+                    eager.plans.clear()
+                plan = eager.plans[key] = self._plan(statistics, x, dtype, eager)
+            if plan is not None:
+                return plan(x.resolve_neg() if x.is_neg() else x)
+        return self._plan(statistics, x, dtype, None)(x)
 
-    def _plan(self, statistics: Statistics, x: Tensor, key: Any) -> Plan | None:
-        map, axis, result = self._read(statistics, x)
-        if len(statistics.plans) >= MOST_PLANS:
-            statistics.plans.clear()
-        plan = statistics.plans[key] = make_plan(map, x, axis, result)
-        return plan
+    def _start_eager_calls(self, statistics: Statistics, x: Tensor) -> EagerCalls:
+        self._check(statistics, x)
+        return EagerCalls(statistics.map, statistics._buffers, list(statistics.table()))
 
-    def _read(self, statistics: Statistics, x: Tensor) -> tuple[Map, int, torch.dtype]:
-        """Check a call. Returns the map, the axis of the features and the output's dtype."""
-        name, width = self.scaler_name, statistics.width
+    def _check(self, statistics: Statistics, x: Tensor) -> None:
         if statistics.map is None:
-            raise NotFittedError(
-                f"This {name} layer is not fitted yet: fit the scaler before to_torch(), or call "
-                "load_state_dict()."
-            )
-        if not isinstance(x, Tensor):
-            raise TypeError(f"The {name} layer takes a torch.Tensor, not {type(x).__name__}.")
-        axis = feature_axis(x.ndim, self.channel_axis, name)
+            raise NotFittedError(self._unfitted_message())
+        if statistics.width:
+            self._require_values(statistics, x)
+
+    def _plan(
+        self, statistics: Statistics, x: Tensor, dtype: torch.dtype | None, eager: EagerCalls | None
+    ) -> Any:
+        """Check a call, and give the function for it. Only with `eager` may that be None."""
+        result = dtype or self._result_dtype(x)
+        self._check(statistics, x)
+        width, frame = statistics.width, statistics.shapes.get("column_order", (0,))[0]
+        make = partial(_by_operators, statistics) if eager is None else eager.plan
+        if self.invert and width == 1 and not frame and x.ndim != 1:
+            plan = make(x.reshape(-1), 1, result)
+            return plan and (lambda x: plan(x.reshape(-1)).reshape(x.shape))
+        axis = feature_axis(x.ndim, self.channel_axis, self.scaler_name)
         if x.ndim == 1 and (width > 1 or not self._takes_vectors):
             raise reshape_error("1D")
-        if x.ndim > 1 and width and x.shape[axis] != width:
+        if x.ndim == 1 or not width or not self._is_whole_frame(statistics, x.shape[axis], frame):
+            return make(x, axis, result)
+
+        def places() -> Tensor:
+            return statistics.column_order[:width].round().to(x.device, torch.int64)
+
+        plan = make(x.index_select(axis, places()), axis, result)
+
+        def among_others(x: Tensor) -> Tensor:
+            index = places()
+            return x.to(result).index_copy(axis, index, plan(x.index_select(axis, index)))
+
+        return plan and among_others
+
+    def _is_whole_frame(self, statistics: Statistics, given: int, frame: int) -> bool:
+        """Whether input of that width is the fitted frame, and not just the features."""
+        name, width = self.scaler_name, statistics.width
+        if frame and given == frame and (frame > width or self.takes_whole_frame):
+            return True
+        if given != width:
+            whole = f", or all {frame} columns of the fitted frame" if frame > width else ""
             raise ValueError(
-                f"X has {x.shape[axis]} features, but {name} is expecting {width} features "
-                "as input."
+                f"X has {given} features, but {name} is expecting {width} features as input{whole}."
             )
-        if width and x.device != statistics.n_features.device:
-            raise RuntimeError(
-                f"The input is on {x.device}, but the {name} layer is on "
-                f"{statistics.n_features.device}: move it with .to(device)."
+        if "is_reordered" in statistics.shapes:
+            start = f"Pass all {frame} columns of the frame, or list" if frame > width else "List"
+            raise ValueError(
+                f"A tensor has no column names, and the {name} layer cannot tell whether its "
+                "columns are in the order of the 'columns' parameter or of the fitted frame. "
+                f"{start} 'columns' in the frame's order and fit again."
             )
-        return statistics.map, axis, self._result_dtype(x)
-
-    def _result_dtype(self, x: Tensor) -> torch.dtype:
-        own = float_dtype(x.dtype)
-        if not self.invert:
-            return self._half or own
-        return torch.float32 if own in HALVES and (self._half or _is_autocast(x)) else own
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        dtype = fn(torch.empty(0, dtype=self._half or torch.float32, device="cpu")).dtype
-        self._half = dtype if dtype in HALVES else None
-        return super()._apply(fn, recurse)
+        return False
 
     def extra_repr(self) -> str:
         return f"invert={self.invert}, channel_axis={self.channel_axis}"
 
 
-def _is_autocast(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+def _by_operators(statistics: Statistics, x: Tensor, axis: int, result: torch.dtype) -> Plan:
+    """The careful formula over the buffers, for autograd, compilers and exporters."""
+    map, table = statistics.map, statistics.table()
+    if torch.onnx.is_in_onnx_export() and (rows := statistics.rows_for_onnx):
+        map = state.decode(rows, map.inverse)
+        return lambda x: mapping.apply_frozen(map, x, axis, result)
+    # Copies, since DistributedDataParallel rewrites buffers that a backward pass may still need.
+    table = {name: row.to(x.device, copy=True) for name, row in table.items()}
+    precision = mapping.precision_for_any_values(map, x.dtype, result)
+    return lambda x: mapping.apply(map, table, x, axis, precision).to(result)

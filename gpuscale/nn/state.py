@@ -1,71 +1,91 @@
-"""A map as float64 tensors, one for each field, which any checkpoint format can hold."""
+"""A fitted scaler as named float64 rows: a layer's buffers, and so its checkpoint.
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields
-from typing import Any
+Beside the map's table there are `n_features`, `needs_float64` and, after a fit with `columns`,
+`column_order`. An option that changes the formula is a row's name, and not its value: every loader
+then refuses a checkpoint that a finished graph could not follow.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
+from typing import Any, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from gpuscale.maps import Affine, Log, Map, Power, Quantile, UnitNorm
+from gpuscale.inputs.column_order import ColumnOrder
+from gpuscale.maps import Map, Pointwise, Quantile, UnitNorm
+from gpuscale.typing import Floats
 
-_NORMS = ("max", "l1", "l2")
+Rows: TypeAlias = Mapping[str, Floats]
 
-_Codec = tuple[Callable[[Any], Any], Callable[[Tensor], Any]]
-_NUMBERS: _Codec = (
-    lambda value: value,
-    lambda tensor: tensor.numpy() if tensor.ndim else tensor.item(),
-)
-_CODECS: dict[str, _Codec] = {
-    "clip": (lambda clip: clip or (), lambda tensor: tuple(tensor.tolist()) or None),
-    "norm": (_NORMS.index, lambda tensor: _NORMS[round(tensor.item())]),
-    "normal": (float, bool),
-    "steep": (float, bool),
-}
+UNFITTED = {"n_features": np.zeros(())}
+ORDER_NAMES = ("column_order", "is_reordered")
+_NORMS: Any = ("max", "l1", "l2")
+_PRESENT = np.ones(())
 
 
-def _field_names(kind: type[Map]) -> list[str]:
-    skipped = {"inverse", "soft_clip", "limits", "rounded_zero", "" if kind is Affine else "clip"}
-    return [field.name for field in fields(kind) if field.init and field.name not in skipped]
-
-
-def stored_names(kind: type[Map] | None) -> list[str]:
-    return ["n_features", *(_field_names(kind) if kind else [])]
-
-
-def kind_of(names: Collection[str]) -> type[Map] | None:
-    """The kind of map that is stored under just these names."""
-    kinds = (Affine, Log, Power, Quantile, UnitNorm)
-    return next((kind for kind in kinds if set(stored_names(kind)) == set(names)), None)
-
-
-def encode(map: Map, n_features: int) -> dict[str, Tensor]:
-    values = {"n_features": n_features} | {
-        name: getattr(map, name) for name in _field_names(type(map))
+def encode(map: Map, n_features: int, capacity: int) -> dict[str, Floats]:
+    """`capacity` is the most quantiles that the scaler's parameters allow."""
+    rows = {
+        "n_features": np.array(float(n_features)),
+        "needs_float64": np.array(float(not map.float32_suffices())),
     }
-    return {
-        name: torch.from_numpy(np.array(_CODECS.get(name, _NUMBERS)[0](value), float, order="C"))
-        for name, value in values.items()
-    }
+    any_map: Any = map
+    if map.family == "row":
+        return rows | {f"norm_{any_map.norm}": _PRESENT}
+    if map.family == "lookup":
+        output = "output_normal" if any_map.normal else "output_uniform"
+        return rows | any_map.table(max(capacity, 2)) | {output: _PRESENT}
+    # A moving average of an infinite bound would be NaN.
+    table = map.table()
+    return rows | table | {k: np.nan_to_num(v) for k, v in table.items() if k.startswith("clip_")}
 
 
-def decode(tensors: Mapping[str, Tensor], inverse: bool) -> Map:
-    """The map shares the memory of the tensors, which are on the CPU."""
-    kind = kind_of(tensors)
-    assert kind is not None
-    values = {name: _CODECS.get(name, _NUMBERS)[1](tensors[name]) for name in _field_names(kind)}
-    return kind(**values, inverse=inverse)
+def encode_order(order: ColumnOrder | None) -> dict[str, Floats]:
+    """The frame's positions: those of the features, and then those that pass through."""
+    if order is None or order.scaled == order.frame:
+        return {}
+    others = np.setdiff1d(np.arange(len(order.frame)), order.places)
+    rows = {"column_order": np.concatenate([order.places, others]).astype(float)}
+    return rows | ({"is_reordered": _PRESENT} if np.any(np.diff(order.places) < 0) else {})
 
 
-def widths(tensors: Mapping[str, Tensor]) -> set[int]:
-    """The feature counts that the values imply: one, unless they have been tampered with."""
-    arrays = (tensor for name, tensor in tensors.items() if tensor.ndim and name not in _CODECS)
-    return {round(tensors["n_features"].item()), *(array.shape[-1] for array in arrays)}
+def decode(rows: Rows, inverse: bool) -> Map:
+    """The map, which shares the rows' memory. Raises `KeyError` if they are not all there."""
+    if "quantiles" in rows:
+        return Quantile(rows["quantiles"], "output_normal" in rows, inverse=inverse).with_table(
+            rows
+        )
+    for norm in _NORMS:
+        if f"norm_{norm}" in rows:
+            return UnitNorm(norm)
+    kind = _pointwise_kind(rows)
+    options: dict[str, Any] = {name: rows[name] for name in kind.per_feature}
+    if "steep" in _field_names(kind):
+        options["steep"] = bool(rows["needs_float64"] > 0)
+    # `with_table` fills in the bounds.
+    clip, soft_clip = (0, 1) if "clip_low" in rows else None, 1 if "soft_clip" in rows else None
+    return kind(**options, clip=clip, soft_clip=soft_clip, inverse=inverse).with_table(rows)
 
 
-def same(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
-    return tensors.keys() == others.keys() and all(
-        np.array_equal(tensor.numpy(), others[name].numpy(), equal_nan=True)
-        for name, tensor in tensors.items()
-    )
+def upgrade(rows: Rows, capacity: int) -> dict[str, Floats]:
+    """From the rows of release 0.1.0, which were the map's fields."""
+    values: dict[str, Any] = {name: row if row.ndim else row.item() for name, row in rows.items()}
+    if "norm" in rows:
+        map: Map = UnitNorm(_NORMS[round(values["norm"])])
+    elif "quantiles" in rows:
+        map = Quantile(rows["quantiles"], values["normal"] > 0.5)
+    else:
+        kind = _pointwise_kind(rows)
+        later = {"inverse", "clip", "soft_clip", "limits", "rounded_zero"}
+        map = kind(**{name: values[name] for name in _field_names(kind) - later})
+        map = replace(map, clip=tuple(values.get("clip", ())) or None)
+    return encode(map, round(values["n_features"]), capacity)
+
+
+def _field_names(kind: type[Map]) -> set[str]:
+    return {field.name for field in fields(kind)}
+
+
+def _pointwise_kind(names: Collection[str]) -> type[Pointwise]:
+    """The kind of map whose fields are most like these names."""
+    return min(Pointwise.__subclasses__(), key=lambda kind: len(_field_names(kind) ^ set(names)))

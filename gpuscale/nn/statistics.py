@@ -1,120 +1,72 @@
-"""The part of a layer that holds its numbers: through casts, moves, checkpoints and broadcasts."""
+"""The part of a layer that holds its numbers, and reads them from checkpoints."""
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from gpuscale.backends.torch.bridge import NUMPY_DTYPES
-from gpuscale.backends.torch.mapping import precision_of
 from gpuscale.maps import Map
 from gpuscale.nn import state
+from gpuscale.nn.buffers import Float64Buffers
+from gpuscale.nn.eager import EagerCalls
 
-_version_of = attrgetter("_version")
 
-
-class Statistics(torch.nn.Module):
-    """Float64 buffers of the feature count and a map's fields, and what is worked out from them.
-
-    Eager calls use `map`. Traced graphs read the tables, which are buffers outside `state_dict`.
-    """
+class Statistics(Float64Buffers):
+    """The buffers are the rows of `state`. Every call computes from them."""
 
     n_features: Tensor
-    _buffers: dict[str, Any]
+    column_order: Tensor
+    map: Map | None = None
+    """The map as it was loaded. Only its kind and options may be relied on."""
+    width = 0
+    """The feature count, or 0 where any will do."""
+    eager: EagerCalls | None = None
+    rows_for_onnx: state.Rows | None = None
 
-    def __init__(self, map: Map | None, n_features: int | None, invert: bool) -> None:
+    def __init__(self, rows: state.Rows, invert: bool, capacity: int) -> None:
         super().__init__()
-        self.invert = invert
-        self.map: Map | None = None
-        self.width = 0
-        """The feature count, or 0 where any will do."""
-        self.table_names: dict[str, str] = {}
-        self.plans: dict[Any, Any] = {}
-        """What eager calls reuse until the buffers change."""
-        self._values: dict[str, Tensor] = {}
-        self._watched: list[Tensor] = []
-        self._versions: list[int] | None = []
-        """The stored buffers and their versions when they were read. None stops the watching."""
-        self._store("n_features", torch.zeros((), dtype=torch.float64))
-        if map is not None:
-            self._read(state.encode(map, n_features or 0))
-            self._fill_buffers()
+        self.invert, self.capacity = invert, capacity
+        self._adopt(rows)
 
-    def notice_changes(self) -> None:
-        """Follow edits, `functional_call` and DistributedDataParallel's copy from rank 0."""
-        if self._versions is None or self._is_current() or self.map is None:
-            return
-        if self._read({name: self._buffers[name] for name in self._values}):
-            self._fill_buffers()
-        elif self._is_watched() and self.n_features.is_cuda and _is_distributed():
-            # DDP repeats its broadcast on every step, and reading a GPU's buffers waits for it.
-            self._versions = None
-        else:
-            self._watch(True)
+    def _adopt(self, rows: state.Rows, device: torch.device | None = None) -> None:
+        if self.eager is not None:
+            self.eager.finish_reads()
+        self.hold(rows, device)
+        self.eager, self.shapes = None, {name: row.shape for name, row in rows.items()}
+        if len(rows) > 1:
+            self.map = state.decode(self._copied(rows), self.invert)
+            self.width, self.table_names = round(float(rows["n_features"])), list(self.map.table())
 
-    def _is_watched(self) -> bool:
-        return bool(self._watched) and self._watched[0] is self._buffers["n_features"]
+    @staticmethod
+    def _copied(rows: state.Rows) -> state.Rows:
+        return {name: row.copy() for name, row in rows.items()}
 
-    def _is_current(self) -> bool:
-        return self._is_watched() and [*map(_version_of, self._watched)] == self._versions
+    def table(self) -> dict[str, Tensor]:
+        """The buffers that formulas read, which a caller may have replaced."""
+        self.require_float64()
+        table = {name: getattr(self, name) for name in self.table_names}
+        for name, row in table.items():
+            if not torch.jit.is_tracing() and row.shape != self.shapes[name]:
+                raise ValueError(
+                    f"The buffer {name!r} has shape {tuple(row.shape)}, and not "
+                    f"{self.shapes[name]}. Only load_state_dict can change a layer's options."
+                )
+        return table
 
-    def _watch(self, is_current: bool) -> None:
-        """Unless the buffers are known to hold the map's values, the next call reads them."""
-        self._watched = [self._buffers[name] for name in self._values] if is_current else []
-        self._versions = [*map(_version_of, self._watched)]
+    def named_modules(self, *arguments: Any, **options: Any) -> Any:
+        """The ONNX exporter walks a model before it puts stand-ins in place of the buffers."""
+        if torch.onnx.is_in_onnx_export() and self._has_values():
+            self.__dict__["rows_for_onnx"] = self._copied(_on_host(self._buffers))
+        return super().named_modules(*arguments, **options)
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Assigning a buffer comes through here."""
-        super().register_buffer(name, tensor, persistent)
-        self._watch(False)
+    def _has_values(self) -> bool:
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return not is_traced and type(self.n_features) is Tensor and not self.n_features.is_meta
 
-    def _read(self, tensors: dict[str, Tensor]) -> bool:
-        """Build the map from stored values. Returns whether they differ from the last ones."""
-        values = {
-            name: tensor.detach().to("cpu", torch.float64, copy=True)
-            for name, tensor in tensors.items()
-        }
-        if state.same(values, self._values):
-            return False
-        self.map = state.decode(values, self.invert)
-        self._values, self.width, self.plans = values, round(values["n_features"].item()), {}
-        return True
-
-    def _fill_buffers(self) -> None:
-        assert self.map is not None
-        device = self.n_features.device
-        table = self.map.table()
-        names = {name: f"table_{name}" for name in table}
-        for name in set(self._buffers) - {*self._values, *names.values()}:
-            delattr(self, name)
-        for name, tensor in self._values.items():
-            self._store(name, tensor.to(device))
-        for row, name in names.items():
-            self._store(name, torch.tensor(table[row], device=device), persistent=False)
-        self.table_names = names
-        self.precisions = {source: precision_of(self.map, source) for source in NUMPY_DTYPES}
-        self._watch(True)
-
-    @torch.inference_mode(False)  # Inference tensors do not count their versions.
-    def _store(self, name: str, tensor: Tensor, persistent: bool = True) -> None:
-        held = self._buffers.get(name)
-        if held is not None and (held.shape, held.device) == (tensor.shape, tensor.device):
-            held.copy_(tensor)  # In place, for the sake of graphs that were captured.
-        else:
-            self.register_buffer(name, tensor.clone(), persistent)
-
-    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every cast and move of a module comes through here. Moves are followed, casts are not."""
-        is_current = self._is_current()
-        for name, buffer in self._buffers.items():
-            moved = fn(buffer)
-            self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
-        self.plans = {}
-        self._watch(is_current)
-        return self
+        self.eager = None
+        return super()._apply(fn, recurse)
 
     def _load_from_state_dict(
         self,
@@ -126,44 +78,58 @@ class Statistics(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        given = {
-            key.removeprefix(prefix): value.detach()
-            for key, value in state_dict.items()
-            if key.startswith(prefix)
-        }
-        kind = state.kind_of(given) if self.map is None else type(self.map)
-        names = state.stored_names(kind)
-        missing = [name for name in names if name not in given]
-        missing_keys += [prefix + name for name in missing]
-        unexpected_keys += [prefix + name for name in given if name not in names]
-        if missing or kind is None:
-            return
-        tensors = {name: given[name] for name in names}
-        if any(tensor.dtype != torch.float64 for tensor in tensors.values()):
+        """Unlike torch's own, this takes the names and shapes too from the checkpoint."""
+        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        if any(tensor.dtype != torch.float64 for tensor in given.values()):
             error_msgs.append(f"{prefix}* were cast from float64, which ruins statistics.")
-        elif len(widths := state.widths(tensors) | ({self.width} - {0})) > 1:
-            error_msgs.append(
-                f"size mismatch for {prefix}*: the feature counts {sorted(widths)} disagree."
-            )
+            return
+        try:
+            rows = self._checked(_on_host(given))
+        except KeyError as error:
+            missing = [name for name in self._buffers if name not in given] or error.args
+            missing_keys += [prefix + name for name in missing]
+            unexpected_keys += [prefix + name for name in given if name not in self._buffers]
+        except ValueError as error:
+            error_msgs.append(f"{prefix}*: {error}")
         else:
-            if local_metadata.get("assign_to_params_buffers"):
-                self._store("n_features", tensors["n_features"])
-            self._read(tensors)
-            self._fill_buffers()
+            known = {*rows, "clip", "steep", "norm", "normal"}  # Release 0.1.0 had the last four.
+            unexpected_keys += [prefix + name for name in given if name not in known]
+            assigns = local_metadata.get("assign_to_params_buffers")
+            self._adopt(rows, given["n_features"].device if assigns else None)
+
+    def _checked(self, rows: state.Rows) -> state.Rows:
+        """A checkpoint's rows in today's form."""
+        if not rows["n_features"] >= 0:
+            raise ValueError("the checkpoint is of a layer that to_empty() left without values.")
+        if len(rows) == 1:
+            if self.map is None and not rows["n_features"]:
+                return rows
+            raise KeyError("needs_float64")
+        per_feature = (v for k, v in rows.items() if v.ndim and k not in ("clip", "column_order"))
+        width = round(float(rows["n_features"]))
+        widths = {width, self.width or width, *(row.shape[-1] for row in per_feature)}
+        if len(widths) > 1:
+            raise ValueError(f"size mismatch: the feature counts {sorted(widths)} disagree.")
+        if "needs_float64" not in rows:  # It says nothing of the frame, so the layer's order stays.
+            order = {k: v for k, v in self._buffers.items() if k in state.ORDER_NAMES}
+            if any(row.is_meta or row.isnan().any() for row in order.values()):
+                order = {}
+            return state.upgrade(rows, self.capacity) | _on_host(order)
+        whole = state.encode(state.decode(rows, False), width, len(rows.get("quantiles", ())))
+        if any(rows[name].shape != row.shape for name, row in whole.items()):
+            raise ValueError("size mismatch: the shapes do not belong together.")
+        return {name: rows[name] for name in (*whole, *state.ORDER_NAMES) if name in rows}
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy's buffers count their versions afresh.
-        return {**self.__dict__, "plans": {}, "_watched": [], "was_current": self._is_current()}
+        return {**self.__dict__, "eager": None, "rows_for_onnx": None}
 
-    @torch.inference_mode(False)
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        was_current = attributes.pop("was_current")
         super().__setstate__(attributes)
-        for name, buffer in self._buffers.items():
-            if buffer.is_inference():
-                self._buffers[name] = buffer.clone()
-        self._watch(was_current)
+        if "plans" in attributes:  # A whole model that release 0.1.0 pickled.
+            self.capacity, self._non_persistent_buffers_set = 2, set()
+            stored = _on_host({name: self._buffers[name] for name in attributes["_values"]})
+            self._adopt(state.upgrade(stored, 2) if stored else state.UNFITTED)
 
 
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+def _on_host(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}

@@ -13,19 +13,27 @@ from gpuscale.backends.torch import quantile
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, float_dtype
 from gpuscale.backends.torch.ops import OPS
 from gpuscale.costs import Cost
-from gpuscale.floats import FLOAT32
+from gpuscale.floats import FLOAT32, fits_float32
 from gpuscale.maps import Map
 from gpuscale.maps.base import Table
 
 _NAMES = {dtype: numpy_dtype.name for dtype, numpy_dtype in NUMPY_DTYPES.items()}
+_FIT_FLOAT32 = tuple(dtype for dtype, each in NUMPY_DTYPES.items() if fits_float32(each))
 
 
-def precision_of(map: Map, source: torch.dtype) -> torch.dtype:
+def precision_of(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dtype:
     """The narrowest dtype in which the careful formula meets the tolerance, for these values."""
     if map.inverse and map.cost is not Cost.LIGHT:
         return torch.float64  # These magnify the rounding of their first steps.
-    precision = map.precision(NUMPY_DTYPES[source], NUMPY_DTYPES[float_dtype(source)])
+    precision = map.precision(NUMPY_DTYPES[source], NUMPY_DTYPES[result])
     return torch.float32 if precision == FLOAT32 else torch.float64
+
+
+def precision_for_any_values(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """For a graph whose table may change. Ranks and norms alone suit float32 at any values."""
+    is_narrow = source in _FIT_FLOAT32 and result in _FIT_FLOAT32
+    suffices = is_narrow and map.family != "pointwise" and not map.inverse
+    return torch.float32 if suffices else torch.float64
 
 
 def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) -> Tensor:
@@ -45,7 +53,12 @@ def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) 
     return z
 
 
+def apply_frozen(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Tensor:
+    """`apply` with the map's own numbers, as constants."""
+    table = {name: torch.tensor(row, device=x.device) for name, row in map.table().items()}
+    return apply(map, table, x, axis, precision_of(map, x.dtype, result)).to(result)
+
+
 def apply_once(map: Map, x: Tensor, axis: int) -> Tensor:
     """`apply` for a caller that keeps no table, with the output's dtype."""
-    table = {name: torch.tensor(row, device=x.device) for name, row in map.table().items()}
-    return apply(map, table, x, axis, precision_of(map, x.dtype)).to(float_dtype(x.dtype))
+    return apply_frozen(map, x, axis, float_dtype(x.dtype))

@@ -9,6 +9,8 @@ import torch
 from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import erfcx
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from gpuscale import formulas
 
@@ -38,6 +40,21 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def is_untraced(x: Tensor) -> bool:
+    """Whether no compiler, tracer, forward-mode gradient or `torch.func` transform is watching.
+
+    Only then may x be read by its address. A backward pass is for the caller to rule out.
+    """
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or (torch._C._len_torch_dispatch_stack() and get_proxy_mode() is not None)
+    )
+
+
 def exactly(numbers: Sequence[float], like: Tensor) -> Sequence[Any]:
     """Constants that survive ONNX export, which rounds scalars to float32 and drops tiny ones."""
     if _is_exporting() or torch.jit.is_tracing():
@@ -51,6 +68,16 @@ class TorchOps(formulas.Ops):
 
     def cast(self, values: Tensor, dtype: torch.dtype | str) -> Tensor:
         return values.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+    def rounded(self, values: Tensor, dtype: str) -> Tensor:
+        is_half = dtype in ("float16", "bfloat16")
+        if not (is_half and torch.compiler.is_compiling()) or torch.onnx.is_in_onnx_export():
+            return super().rounded(values, dtype)
+        # Inductor drops a round trip through a half type, so round to its spacing by arithmetic.
+        limits, narrow = torch.finfo(getattr(torch, dtype)), values.float().double()
+        spacing = 2 ** narrow.abs().clip(limits.tiny, limits.max).log2().floor() * limits.eps
+        nearest = (narrow / spacing).round() * spacing
+        return torch.where(nearest.abs() > limits.max, nearest * math.inf, nearest)
 
     def with_slope_of(self, values: Tensor, replacement: Tensor) -> Tensor:
         finite = torch.where(values.isfinite(), values, 0.0)

@@ -1,4 +1,8 @@
-"""A pointwise map's quick form on CPU tensors that need no gradient, in torch's own threads."""
+"""Quick forms on CPU tensors that need no gradient, in torch's own threads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +12,34 @@ from gpuscale.backends.torch.bridge import NUMPY_DTYPES
 from gpuscale.formulas import Ops
 from gpuscale.maps import Pointwise
 from gpuscale.maps.quick import Sweeps
+
+SHORT_ROW = 256
+"""Up to here the running sum in `vector_norm` is accurate enough."""
+
+
+def quick_route(
+    map: Any, x: Tensor, axis: int, result: torch.dtype, otherwise: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """Maps tensors like x, and gives those with awkward values to `otherwise`."""
+    quick: Callable[[Tensor], Tensor | None]
+    if map.family == "pointwise":
+        quick = TensorSweeps(map, x.dtype, result, axis, x.ndim)
+    elif map.family == "row" and x.dtype == result and result.itemsize >= 4:
+        quick = partial(_unit_norm, map.norm, axis)
+    else:
+        return otherwise
+    return lambda x: otherwise(x) if (z := quick(x)) is None else z
+
+
+def _unit_norm(norm: str, axis: int, x: Tensor) -> Tensor | None:
+    if norm != "l2":
+        size = (torch.sum if norm == "l1" else torch.amax)(x.abs(), axis, keepdim=True)
+    elif x.shape[axis] <= SHORT_ROW and x.stride(axis) == 1:
+        size = torch.linalg.vector_norm(x, 2, axis, True)
+    else:
+        size = (x * x).sum(axis, True).sqrt_()
+    least, most = torch.aminmax(size)
+    return x / size if least.item() >= 1e-15 and most.item() <= 1e18 else None
 
 
 class _SweepOps(Ops):
