@@ -53,7 +53,7 @@ def test_the_lambda_search_reads_all_rows_twice(cupy, monkeypatch, name):
     assert sizes.count(x.size) == 2
 
 
-@pytest.mark.parametrize("shape", [(300, 5), (40_003, 3), (200_003, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(300, 5), (5003, 4), (200_003, 2)], ids=str)
 @pytest.mark.parametrize("name", SCALERS)
 @pytest.mark.filterwarnings("ignore:n_quantiles")
 def test_waits_in_a_fit_and_transform(cupy, emulator, name, shape):
@@ -70,17 +70,19 @@ def test_columns_selected_in_several_groups_take_one_wait(cupy, emulator, tune):
     assert launched(emulator)["count_bins"] > 1
 
 
-def test_hard_columns_take_selection_no_more_reads(cupy, emulator):
+def test_hard_columns_take_selection_no_more_reads(cupy, emulator, tune):
+    tune(WORK_BYTES=1 << 19)  # as on a large array, where few of the rows have room
     SCALERS["robust"]().fit(cupy.asarray(table(40_003, 16)))
     assert reads(launched(emulator)) == 2
 
 
-def test_tight_clusters_beside_a_heavy_tie_take_few_rounds(cupy, emulator):
+def test_tight_clusters_beside_a_heavy_tie_take_few_rounds(cupy, emulator, tune):
+    tune(WORK_BYTES=0)
     random = np.random.default_rng(5)
     X = random.integers(1, 600, 100_000) + random.normal(0, 1e-3, 100_000)
     X[:40_000] = X[-1]
     SCALERS["quantile"]().fit(cupy.asarray(X[:, None]))
-    assert reads(launched(emulator)) <= 12
+    assert 2 < reads(launched(emulator)) <= 12
 
 
 @pytest.mark.parametrize("name", SCALERS)

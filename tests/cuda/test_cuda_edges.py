@@ -23,7 +23,8 @@ def clusters_beside_a_tie(rows, seed):
     return x[:, None]
 
 
-def test_selection_is_exact_when_the_wanted_bins_do_not_fit(thread_order):
+def test_selection_is_exact_when_the_wanted_bins_do_not_fit(thread_order, tune):
+    tune(WORK_BYTES=0)
     Pair(clusters_beside_a_tie(30_000, seed=1).astype("f4")).quantiles(even_levels(1000))
 
 
@@ -84,9 +85,10 @@ def test_infinity_is_refused_in_a_column_fitted_on_nan_alone(cupy, make, call):
         getattr(scaler, call)(cupy.asarray(X))
 
 
-def test_a_tie_too_large_to_gather_does_not_hold_up_other_bins(cupy, emulator):
+def test_a_tie_too_large_to_gather_does_not_hold_up_other_bins(cupy, emulator, tune):
+    tune(WORK_BYTES=0)
     gs.QuantileTransformer().fit(cupy.asarray(clusters_beside_a_tie(30_000, seed=1), "f4"))
-    assert reads(launched(emulator)) <= 10
+    assert 2 < reads(launched(emulator)) <= 10
 
 
 def test_short_columns_take_little_work_space(cupy):

@@ -44,7 +44,8 @@ def test_many_levels(levels, rows, dtype):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("levels", [QUARTILES, ENDS, even_levels(101)], ids=["3", "5", "101"])
-def test_values_that_defeat_evenly_spaced_bins(thread_order, levels, dtype):
+def test_values_that_defeat_evenly_spaced_bins(thread_order, tune, levels, dtype):
+    tune(WORK_BYTES=0)  # or every bin would have room
     Pair(awkward_for_bins(5003, dtype)).quantiles(levels)
 
 

@@ -50,7 +50,9 @@ class SelectionSizes:
         # A share of X for work space; few levels need far less than they may have.
         budget = tuning.WORK_BYTES + int((0.2 if few else 0.4) * block.nbytes)
         expected = rows * self.targets // self.first.bins
-        wanted = min(max(expected, rows // 16, 64), rows // 3 + 64)
+        # Small data gets room for every row, since there a further round costs more than it saves.
+        spare = tuning.WORK_BYTES // 4 // (geometry.features * key.itemsize)
+        wanted = min(max(min(expected, rows // 3), rows // 16, 64, spare), rows)
         self.capacity = min(wanted, budget * 3 // 4 // key.itemsize, _LARGEST_CAPACITY)
         """The keys that a column may gather in a round."""
         bins = max(self.first.bins, self.later.bins)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -61,6 +62,14 @@ def as_torch(gpu: int) -> Iterator[None]:
     """
     import cupy
 
+    with cupy.cuda.Device(gpu), current_stream(gpu), cupy.cuda.using_allocator(_allocator()):
+        yield
+
+
+@cache
+def _allocator() -> Any:
+    import cupy
+
     def allocate(size: int, device: int) -> Any:
         stream = cupy.cuda.get_current_stream(device).ptr
         return torch.cuda.caching_allocator_alloc(size, device, stream)
@@ -68,6 +77,4 @@ def as_torch(gpu: int) -> Iterator[None]:
     def free(address: int, _device: int) -> None:
         torch.cuda.caching_allocator_delete(address)
 
-    allocator = cupy.cuda.PythonFunctionAllocator(allocate, free).malloc
-    with cupy.cuda.Device(gpu), current_stream(gpu), cupy.cuda.using_allocator(allocator):
-        yield
+    return cupy.cuda.PythonFunctionAllocator(allocate, free).malloc
