@@ -1,4 +1,4 @@
-"""The scalers behind the files in version_1/. Those files are never regenerated."""
+"""The scalers behind the files in version_1/ and version_2/. Those files are never regenerated."""
 
 import numpy as np
 import pandas as pd
@@ -45,6 +45,25 @@ NARROW_CASES = {
     "yeo_johnson_float32": (gs.PowerTransformer(), NARROW),
     "quantile_float32": (gs.QuantileTransformer(n_quantiles=8), NARROW),
 }
+
+OUTLIER = np.r_[9999, np.linspace(0, 1, 1999) ** 6 / 5][:, None]
+CASES_2 = {
+    "stretch": (gs.MinMaxScaler((-1, 2), clip=True, quantile_range=(10, 80.5)), WIDEST),
+    "max_abs_clipped": (gs.MaxAbsScaler(clip=True), WIDEST),
+    "standard_clipped": (gs.StandardScaler(ddof=1, clip=(-np.inf, 1.5)), HARD),
+    "robust_squeezed": (gs.RobustScaler(soft_clip=3), WIDEST),
+    "mad_clipped": (gs.MADScaler(clip=2), WIDEST),
+    "normalizer_max": (gs.Normalizer("max"), ORDINARY),
+    "log_2": (gs.LogTransformer(offset="auto", base=2), HARD),
+    "asinh": (gs.AsinhTransformer([5, 150, 0.5]), ORDINARY),
+    "box_cox_squeezed": (gs.PowerTransformer("box-cox", offset="auto", soft_clip=2), HARD),
+    "yeo_johnson_outlier": (gs.PowerTransformer(clip=4), OUTLIER),
+    "quantile_averaged": (
+        gs.QuantileTransformer(n_quantiles=11, method="averaged_inverted_cdf"),
+        WIDEST,
+    ),
+}
+ALL_CASES = CASES | CASES_2
 
 PEOPLE = pd.DataFrame({"age": [20.0, 30, 60], "town": [3.0, 1, 2], "pay": [1e3, 4e3, 5e3]})
 BY_NAME = gs.StandardScaler(columns=["pay", "age"])

@@ -10,14 +10,19 @@ import pytest
 
 import gpuscale as gs
 from gpuscale.io.text import MAX_BYTES
-from tests.io.samples import CASES
+from tests.io.samples import ALL_CASES, CASES
 
 VERSION_1 = Path(__file__).parent / "version_1"
 ABSENT = object()
 
 
+def stored(name):
+    folder = VERSION_1 if name in CASES else VERSION_1.with_name("version_2")
+    return json.loads((folder / f"{name}.json").read_bytes())
+
+
 def edited(name, keys, value):
-    document = json.loads((VERSION_1 / f"{name}.json").read_bytes())
+    document = stored(name)
     parent = reduce(getitem, keys[:-1], document)
     if value is ABSENT:
         del parent[keys[-1]]
@@ -94,6 +99,12 @@ def test_oversized(tmp_path):
         ("quantile", ["fitted", "quantiles", 2, 0], ABSENT, "rows of 8 numbers"),
         ("yeo_johnson", ["parameters", "method"], "box-cox", "1 row"),
         ("yeo_johnson_raw", ["parameters", "standardize"], True, "is null"),
+        ("standard", ["parameters", "clip"], 3, r"unknown keys: \['clip'\]"),
+        ("standard", ["version"], 2, r"lacks \['clip', 'soft_clip'\]"),
+        ("standard_clipped", ["parameters", "clip", 0], "Infinity", "'clip' parameter"),
+        ("standard_clipped", ["fitted", "epsilon"], 0, "'epsilon' must be positive"),
+        ("asinh", ["fitted", "cofactor", 0], 0, "'cofactor' must be positive"),
+        ("yeo_johnson_outlier", ["fitted", "limits", 0], ABSENT, "two rows"),
     ],
 )
 def test_inconsistent(load, name, keys, value, cause):
@@ -101,14 +112,16 @@ def test_inconsistent(load, name, keys, value, cause):
         load(edited(name, keys, value))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_no_member_may_be_missing_or_of_another_type(load, name):
-    document = json.loads((VERSION_1 / f"{name}.json").read_bytes())
+    document = stored(name)
     places = [[key] for key in document]
     places += [
         [part, key] for part in ("parameters", "features", "fitted") for key in document[part]
     ]
     for keys in places:
         for value in (ABSENT, "text", {"a": 1}, [[]], [None]):
+            if (keys[-1], value) == ("channel_axis", "text"):
+                continue  # The name of a dimension.
             with pytest.raises(ValueError, match=r"Cannot load.*bad\.json"):
                 load(edited(name, keys, value))

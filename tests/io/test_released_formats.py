@@ -1,5 +1,6 @@
 """What a release stored must open in every later one. The fixtures are never regenerated."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -11,33 +12,68 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 import gpuscale as gs
-from tests.io.samples import CASES, NARROW_CASES, PEOPLE
+from tests.io.samples import CASES, CASES_2, NARROW_CASES, PEOPLE
 
 VERSION_1 = Path(__file__).parent / "version_1"
 STORED = CASES | NARROW_CASES
 
 
+def path_of(name, suffix):
+    folder = VERSION_1.with_name("version_2") if name in CASES_2 else VERSION_1
+    return folder / f"{name}.{suffix}"
+
+
 def opened(name, suffix):
-    path = VERSION_1 / f"{name}.{suffix}"
+    path = path_of(name, suffix)
     return gs.load(path) if suffix == "json" else pickle.loads(path.read_bytes())
 
 
 def assert_recorded(name, Z):
-    recorded = np.loadtxt(VERSION_1 / f"{name}.csv", delimiter=",")
-    tolerance = 1e-12 if name in CASES else 2e-6
+    recorded = np.loadtxt(path_of(name, "csv"), delimiter=",", ndmin=2)
+    tolerance = 2e-6 if name in NARROW_CASES else 1e-12
     assert_allclose(Z, recorded, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("suffix", ["json", "pickle"])
-@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize("name", STORED | CASES_2)
 def test_stored_scalers_open_whole(name, suffix, tmp_path):
-    unfitted, X = STORED[name]
-    scaler = opened(name, suffix)
-    assert scaler.get_params() == unfitted.get_params()
+    unfitted, X = (STORED | CASES_2)[name]
+    scaler, X = opened(name, suffix), X[:8]
+    assert scaler.get_params() == clone(scaler).get_params() == unfitted.get_params()
+    assert repr(scaler) == repr(unfitted)
+    assert type(scaler).__name__ in scaler._repr_html_()
     assert_recorded(name, scaler.transform(X))
     assert_recorded(name, scaler.to_torch()(torch.tensor(X)))
     scaler.save(tmp_path / "again.json")
     assert_recorded(name, gs.load(tmp_path / "again.json").transform(X))
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_version_1_is_upgraded_with_defaults_and_nulls(name, tmp_path):
+    scaler, old = opened(name, "json"), json.loads(path_of(name, "json").read_bytes())
+    scaler.save(tmp_path / "new.json")
+    new, defaults = json.loads((tmp_path / "new.json").read_bytes()), type(scaler)().get_params()
+    assert new == old | {
+        "version": 2,
+        "parameters": defaults | old["parameters"],
+        "fitted": dict.fromkeys(new["fitted"]) | old["fitted"],
+    }
+
+
+@pytest.mark.parametrize("suffix", ["json", "pickle"])
+@pytest.mark.parametrize("name", [name for name in STORED if "normalizer" not in name])
+def test_stored_scalers_take_the_later_options_and_methods(name, suffix):
+    scaler, X = opened(name, suffix), STORED[name][1]
+    Z = scaler.transform(X)
+    assert_allclose(scaler.select([2, 0]).transform(X[:, [2, 0]]), Z[:, [2, 0]], 2e-6, 2e-6)
+    if "soft_clip" in scaler.get_params():
+        assert_allclose(scaler.set_params(clip=1).transform(X), Z.clip(-1, 1), 2e-6, 2e-6)
+
+
+@pytest.mark.parametrize("suffix", ["json", "pickle"])
+def test_the_inverse_of_merged_outliers_is_stored(suffix):
+    scaler = opened("yeo_johnson_outlier", suffix).set_params(clip=None)
+    assert scaler.inverse_transform(scaler.transform([9999.0])) > 1
 
 
 @pytest.mark.parametrize("suffix", ["json", "pickle"])

@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 import gpuscale as gs
 from gpuscale.io import text
-from tests.io.samples import CASES, HARD, ORDINARY, public_attributes
+from tests.io.samples import ALL_CASES, HARD, ORDINARY, public_attributes
 from tests.scripts import output_of
 
 DOCS = Path(__file__).parents[2] / "docs" / "file-format.md"
@@ -32,9 +32,9 @@ def refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_round_trip_is_exact(name, path):
-    scaler, X = CASES[name]
+    scaler, X = ALL_CASES[name]
     scaler = clone(scaler).fit(X)
     loaded = reloaded(scaler, path)
     assert type(loaded) is type(scaler)
@@ -53,10 +53,10 @@ def test_round_trip_is_exact(name, path):
         }
     )
     for data in (X, X.clip(-1e30, 1e30).astype(np.float32)[2:]):
-        if data.dtype == X.dtype or name not in ("log", "box_cox"):
+        if data.dtype == X.dtype or not name.startswith(("log", "box_cox")):
             Z = scaler.transform(data)
             assert_array_equal(loaded.transform(data), Z, strict=True)
-    if name != "normalizer":
+    if not name.startswith("normalizer"):
         Z = scaler.transform(X)
         assert_array_equal(loaded.inverse_transform(Z), scaler.inverse_transform(Z))
 
@@ -68,9 +68,9 @@ def test_round_trip_is_exact(name, path):
 
 def test_every_scaler_has_a_fixture_and_documented_fields():
     scalers = {name for name in gs.__all__ if isinstance(getattr(gs, name), type)}
-    assert scalers == {type(scaler).__name__ for scaler, _ in CASES.values()}
+    assert scalers == {type(scaler).__name__ for scaler, _ in ALL_CASES.values()}
     page = DOCS.read_text(encoding="utf-8")
-    for scaler, _ in CASES.values():
+    for scaler, _ in ALL_CASES.values():
         keys = (*scaler.get_params(deep=False), *scaler._fields)
         assert [key for key in keys if f"`{key}`" not in page] == []
 

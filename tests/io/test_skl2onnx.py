@@ -16,6 +16,14 @@ from tests.scripts import output_of
 skl2onnx = pytest.importorskip("skl2onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
+BOUNDED = [
+    gs.StandardScaler(clip=1),
+    gs.RobustScaler(soft_clip=3),
+    gs.MADScaler(clip=(-np.inf, 2)),
+    gs.PowerTransformer(soft_clip=2),
+    gs.PowerTransformer("box-cox", offset=1, clip=(0, 1)),
+]
+
 
 def run(graph, data):
     session = onnxruntime.InferenceSession(graph.SerializeToString())
@@ -25,7 +33,7 @@ def run(graph, data):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("scaler", CONVERTIBLE, ids=repr)
+@pytest.mark.parametrize("scaler", CONVERTIBLE + BOUNDED, ids=repr)
 def test_the_graph_gives_the_transform(scaler, dtype):
     data = data_for(scaler).astype(dtype)
     scaler = clone(scaler).fit(data[:50])

@@ -12,6 +12,7 @@ import gpuscale as gs
 X = np.random.default_rng(0).lognormal(size=(200, 4)) * [1, 1, 1, -1] + [0, 5, -2, 0]
 CONVERTIBLE = [
     gs.MinMaxScaler((-1, 3), clip=True),
+    gs.MinMaxScaler(quantile_range=(5, 95), clip=True),
     gs.MaxAbsScaler(clip=True),
     gs.StandardScaler(ddof=1),
     gs.StandardScaler(with_mean=False, with_std=False),
@@ -67,6 +68,9 @@ class Doubling(gs.MaxAbsScaler):
     ("scaler", "data", "cause"),
     [
         (gs.StandardScaler(columns=["a"]), pd.DataFrame({"a": X[:, 0]}), "'columns'"),
+        (gs.StandardScaler(clip=3), X, "'clip'"),
+        (gs.PowerTransformer(soft_clip=3), X, "'soft_clip'"),
+        (gs.AsinhTransformer(), X, "AsinhTransformer.*no such class"),
         (gs.MinMaxScaler(channel_axis=0), X, "'channel_axis'"),
         (gs.PowerTransformer("box-cox", offset="auto"), X, "'offset'"),
         (gs.PowerTransformer(lambdas=-8), 2000 + X, "standardize=True.*merges"),

@@ -54,7 +54,13 @@ AFFINE = {
     gs.MADScaler: mad,
 }
 INCREMENTAL = [gs.StandardScaler, gs.MinMaxScaler, gs.MaxAbsScaler]
-COLUMNWISE = [*AFFINE, gs.LogTransformer, gs.PowerTransformer, gs.QuantileTransformer]
+COLUMNWISE = [
+    *AFFINE,
+    gs.LogTransformer,
+    gs.AsinhTransformer,
+    gs.PowerTransformer,
+    gs.QuantileTransformer,
+]
 EVERY = [*COLUMNWISE, gs.Normalizer]
 
 

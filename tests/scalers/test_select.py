@@ -10,16 +10,19 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import gpuscale as gs
-from tests.io.samples import CASES, HARD, public_attributes
+from tests.io.samples import ALL_CASES, HARD, public_attributes
 from tests.scalers.oracles import COLUMNWISE, INCREMENTAL, assert_close, make, skewed
 
 FRAME = pd.DataFrame(skewed(), columns=["a", "b", "c"])
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "normalizer"])
+@pytest.mark.parametrize("name", [name for name in ALL_CASES if "normalizer" not in name])
 def test_the_chosen_features_keep_their_output(name, tmp_path):
-    unfitted, X = CASES[name]
-    scaler, places = clone(unfitted).fit(X), np.roll(np.arange(X.shape[1]), 2)[:-1]
+    unfitted, X = ALL_CASES[name]
+    scaler, places = (
+        clone(unfitted).fit(X),
+        np.roll(np.arange(X.shape[1]), 2)[: max(X.shape[1] - 1, 1)],
+    )
     Z, chosen = scaler.transform(X), scaler.select(places)
     assert_close(chosen.transform(X[:, places]), Z[:, places], 1e-14)
     assert_close(chosen.inverse_transform(Z[:, places]), scaler.inverse_transform(Z)[:, places])
