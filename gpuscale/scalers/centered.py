@@ -8,7 +8,7 @@ from gpuscale.costs import Cost
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.bounded import BoundedScaler
-from gpuscale.scalers.spread import affine, unshrunk
+from gpuscale.scalers.spread import Span, affine
 from gpuscale.scalers.stored import LOCATION, POSITIVE, SCALE, Field, Values, require
 from gpuscale.typing import Floats
 
@@ -37,16 +37,10 @@ class CenteredScaler(BoundedScaler):
     def _sparse_rule(self) -> SparseRule:
         return self._zeros_rule("with_centering")
 
-    def _attributes(
-        self, center: Floats | None, span: tuple[Floats, Floats] | None
-    ) -> dict[str, Any]:
-        """`span` is a scale and its shrink."""
-        scale = None if span is None else unshrunk(*span)
-        return {
-            "center_": center.copy() if center is not None and self.with_centering else None,
-            "scale_": scale,
-            "_shrunk_scale": span[0] if span is not None and span[1].min() < 1 else None,
-        }
+    def _attributes(self, center: Floats | None, span: Span | None) -> dict[str, Any]:
+        scale, shrunk = span or (None, None)
+        center = center.copy() if center is not None and self.with_centering else None
+        return {"center_": center, "scale_": scale, "_shrunk_scale": shrunk}
 
     def _unbounded_map(self) -> Affine:
         center = self._vector_if(self.with_centering, "center_", 0.0)

@@ -78,5 +78,5 @@ class MADScaler(CenteredScaler):
         factor = 1 / NORMAL_MAD if self.unit_variance else 1.0
         constant = is_constant(mad, median, source.epsilon)
         constant |= is_residue(mad, abs(median) <= mad, largest, source.epsilon)
-        scale, shrink = span_between(np.zeros_like(mad), mad, constant, factor)
-        return self._attributes(median, (np.where(constant, 1.0, scale), shrink))
+        scale, shrunk = span_between(0.0, mad, constant, factor)
+        return self._attributes(median, (np.where(constant, 1.0, scale), shrunk))

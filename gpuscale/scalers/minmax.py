@@ -13,7 +13,7 @@ from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant, is_constant_between
 from gpuscale.scalers.percentiles import percentiles_and_largest, require_percentiles
-from gpuscale.scalers.spread import same, span_between
+from gpuscale.scalers.spread import SHRINK, affine, same, span_between
 from gpuscale.scalers.stored import ANY, LOCATION, POSITIVE, SAMPLES_SEEN, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
@@ -174,34 +174,29 @@ class MinMaxScaler(IncrementalScaler):
                 "_epsilon": epsilon,
             }
 
-    def _line(self, low: Floats, scale: Floats, shrink: Floats) -> tuple[Floats, Floats]:
+    def _line(self, low: Floats, scale: Floats, shrunk: Floats | None) -> tuple[Floats, Floats]:
         bottom, span = self._target()
-        slope = span * shrink / scale
+        slope = span / scale
+        if shrunk is not None:
+            slope = np.where(np.isinf(scale), span * SHRINK / shrunk, slope)
         return slope, bottom - low * slope
 
     def _build_map(self) -> Affine:
-        bottom, span = self._target()
-        with np.errstate(all="ignore"):
-            center, scale, shrink = self._center_and_scale()
-        if np.isinf(scale).any():
-            raise ValueError("scale_ must not be zero.")
-        clip = (bottom, float(self.feature_range[1])) if self.clip else None
-        return Affine(center, scale, shrink=shrink, span=span, bias=bottom, clip=clip)
-
-    def _center_and_scale(self) -> tuple[Floats, Floats, Floats | float]:
         """From the extrema, as `x * scale_ + min_` cancels on a large offset; unless assigned."""
         bottom, span = self._target()
         slope, intercept = self._vector("scale_"), self._vector("min_")
-        if not hasattr(self, "data_min_"):
-            return (bottom - intercept) / slope, span / slope, 1.0
-        low = self._vector("data_min_")
-        scale, shrink = span_between(low, self._vector("data_max_"), constant=slope == span)
-        fitted_slope, fitted_intercept = self._line(low, scale, shrink)
-        assigned = ~(same(slope, fitted_slope) & same(intercept, fitted_intercept))
-        if assigned.any():
-            low[assigned] = ((bottom - intercept) / slope)[assigned]
-            scale[assigned], shrink[assigned] = span / slope[assigned], 1.0
-        return low, scale, shrink
+        with np.errstate(all="ignore"):
+            center, scale, shrunk = (bottom - intercept) / slope, span / slope, None
+            if hasattr(self, "data_min_"):
+                low = self._vector("data_min_")
+                spread, shrunk = span_between(low, self._vector("data_max_"), slope == span)
+                fitted_slope, fitted_intercept = self._line(low, spread, shrunk)
+                kept = same(slope, fitted_slope) & same(intercept, fitted_intercept)
+                center, scale = np.where(kept, low, center), np.where(kept, spread, scale)
+        if shrunk is None and np.count_nonzero(np.isinf(scale)):
+            raise ValueError("scale_ must not be zero.")
+        clip = (bottom, float(self.feature_range[1])) if self.clip else None
+        return affine(center, scale, shrunk, span=span, bias=bottom, clip=clip)
 
     def _training_bound(self) -> float:
         if self.quantile_range is not None and not self.clip:

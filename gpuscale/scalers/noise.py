@@ -37,6 +37,9 @@ def is_residue(
 
     Sums that should cancel, such as settled balances beside open ones, leave such residue.
     """
+    if not np.count_nonzero(small := spread < _noise(EPSILON_32)):
+        return small
+    # Half types are computed in float32, so their residue is float32's.
     noise = _noise(np.minimum(epsilon, EPSILON_32))
     # Real data in small units reaches below float32's noise, and its largest value may be a fill
     # value. Such a bulk lies away from zero, or is far smaller than any residue of that value.

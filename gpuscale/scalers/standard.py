@@ -78,6 +78,7 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
     __metadata_request__transform: ClassVar = {"copy": None}
     __metadata_request__inverse_transform: ClassVar = {"copy": None}
 
+    scale_: Floats
     _epsilon: Floats | float = EPSILON_64
     _moments: Moments | None = None
     """What the attributes lose: the mean's low part, and a deviation whose square overflows."""
@@ -151,7 +152,7 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
             moments = self._moments_so_far().merge(moments)
             weighted |= np.asarray(self.n_samples_seen_).dtype.kind == "f"
         count = moments.count
-        seen = count[0] if count.min() == count.max() else count
+        seen = count if np.count_nonzero(count != count[0]) else count[0]
         fitted = {
             "_moments": moments,
             "_epsilon": epsilon,
@@ -213,7 +214,8 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
             waiting = np.where(np.isnan(scale), self._moments.count, 0)
             self._require_enough_rows(waiting, getattr(self, "feature_names_in_", None))
             shrunk = self._moments.std * SHRINK * self._correction(self._moments.count)
-        return affine(mean, scale, shrunk, self._mean_low(mean) if self.with_mean else 0.0)
+        low = self._mean_low(mean) if self.with_mean else 0.0
+        return affine(mean, scale, shrunk, center_low=low)
 
     def _unbounded_training_bound(self) -> float:
         """No value is more than sqrt(count) deviations from the mean."""
@@ -221,9 +223,12 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
         deviations = math.sqrt(self._moments.count.max()) + 1
         if self.with_mean and self.with_std:
             return deviations
-        with np.errstate(over="ignore", invalid="ignore"):
-            reach = self._moments.std * deviations + abs(self._moments.mean) * (not self.with_mean)
-            return float(np.fmax.reduce(reach / self._vector_if(self.with_std, "scale_", 1.0)))
+        # The extremes over all features bound each, without a temporary as wide as the data.
+        largest, smallest, mean = np.fmax.reduce, np.fmin.reduce, self._moments.mean
+        reach = float(largest(self._moments.std)) * deviations
+        if not self.with_mean:
+            reach += float(max(largest(mean), -smallest(mean)))
+        return reach / float(smallest(self.scale_)) if self.with_std else reach
 
     def _extract(self) -> Values:
         if self._moments is None or getattr(self, "mean_", None) is None:
