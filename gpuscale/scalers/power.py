@@ -3,19 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
-from gpuscale.inputs.readers import host_array
+from gpuscale.inputs.base import Data
 from gpuscale.maps import Power
 from gpuscale.private_apis import InvalidParameterError, StrOptions
-from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.bounded import BoundedScaler, Clip
+from gpuscale.scalers.noise import is_constant
 from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, OFFSET_FIELDS, fit_offsets, low_part
-from gpuscale.scalers.spread import is_constant
+from gpuscale.scalers.per_feature import (
+    PER_FEATURE,
+    one_for_each,
+    require_numbers,
+    require_same_order,
+)
 from gpuscale.scalers.stored import FINITE, LOCATION, SIZE, Field, Switch, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.stats.power.curves import joined, revised, unstandardized
@@ -31,7 +36,7 @@ _CURVE_TABLES = ("anchor", "anchor_low", "rate", "gain", "bias")
 _CURVE = _CURVE_VECTORS + _CURVE_TABLES
 
 
-class PowerTransformer(Scaler):
+class PowerTransformer(BoundedScaler):
     """Make each feature more nearly normal, with a power chosen by maximum likelihood.
 
     Box-Cox is ((x + offset)**lambda - 1) / lambda. Yeo-Johnson is that with an offset of 1 for
@@ -48,6 +53,7 @@ class PowerTransformer(Scaler):
     offset : float or "auto", default=0.0
         Added before Box-Cox. "auto" lifts a column with values <= 0 so that its minimum is 1, and
         leaves the others alone, as it does all columns under Yeo-Johnson.
+    {bounds}
     {shared_parameters}
 
     Attributes
@@ -80,10 +86,10 @@ class PowerTransformer(Scaler):
     """
 
     _parameter_constraints: ClassVar = {
-        **Scaler._parameter_constraints,
+        **BoundedScaler._parameter_constraints,
         "method": [StrOptions(set(_SIDES))],
         "standardize": ["boolean"],
-        "lambdas": [Real, "array-like", None],
+        "lambdas": [*PER_FEATURE, None],
         "offset": OFFSET_CONSTRAINT,
     }
     _fit_cost = Cost.HEAVY
@@ -92,13 +98,15 @@ class PowerTransformer(Scaler):
         "lambdas": Field("lambdas_", FINITE, needed=True),
         **OFFSET_FIELDS,
         "largest_log": Field("_largest_log", SIZE),
+        "limits": Field("_limits", LOCATION, is_table=True),
         **{
             f"curve_{name}": Field(None, LOCATION, "standardize", is_table=name in _CURVE_TABLES)
             for name in _CURVE
         },
         "curve_needs_float64": Switch(None, needed="standardize"),
     }
-    _per_feature = ("lambdas", "_curve", "_limits")
+    _since: ClassVar = {**BoundedScaler._since, "limits": 2}
+    _per_feature = ("lambdas", "_curve")
 
     lambdas_: Floats
     _offset_low: Floats | float = 0.0
@@ -108,7 +116,7 @@ class PowerTransformer(Scaler):
     _limits: Floats | None = None
     """`Power.limits`: where outliers merge on the flat end of the curve, the farthest of them."""
     _rows_seen: float = math.inf
-    """For `_training_bound` alone, and so not saved."""
+    """For the bound on the training output alone, and so not saved."""
 
     def __init__(
         self,
@@ -117,6 +125,8 @@ class PowerTransformer(Scaler):
         standardize: bool = True,
         lambdas: Any = None,
         offset: float | str = 0.0,
+        clip: Clip = None,
+        soft_clip: float | None = None,
         copy: bool = True,
         device: str = "auto",
         channel_axis: int | None = None,
@@ -126,6 +136,8 @@ class PowerTransformer(Scaler):
         self.standardize = standardize
         self.lambdas = lambdas
         self.offset = offset
+        self.clip = clip
+        self.soft_clip = soft_clip
         self.copy = copy
         self.device = device
         self.channel_axis = channel_axis
@@ -138,12 +150,10 @@ class PowerTransformer(Scaler):
                 "The 'offset' parameter of PowerTransformer is for method='box-cox' only."
             )
         if self.lambdas is not None:
-            given = host_array(self.lambdas)
-            if given.ndim > 1 or not np.isfinite(given).all():
-                raise InvalidParameterError(
-                    "The 'lambdas' parameter of PowerTransformer must be a finite number, or one "
-                    f"for each feature. Got {self.lambdas!r} instead."
-                )
+            require_numbers(self, "lambdas", FINITE)
+
+    def _check_fit_input(self, data: Data) -> None:
+        require_same_order(self, "lambdas", data.names)
 
     def _fits_in_one_pass(self) -> bool:
         return self.lambdas is not None and not self.standardize
@@ -151,31 +161,27 @@ class PowerTransformer(Scaler):
     def _learns_from_values(self) -> bool:
         return not self._fits_in_one_pass() or self.offset == "auto"
 
-    def _given_lambdas(self, features: int) -> Floats:
-        given = host_array(self.lambdas)
-        if np.ndim(self.lambdas) and len(given) != features:
-            raise ValueError(f"lambdas has {len(given)} entries, but X has {features} features.")
-        return np.full(features, given, np.float64)
-
     def _fit_source(self, source: Source) -> dict[str, Any]:
         groups, fits = source.column_groups(_GROUP_FEATURES), []
         for columns, group in groups:
             try:
-                fits.append(self._fit_columns(group, columns, features=groups[-1][0].stop))
+                fits.append(self._fit_columns(source, group, columns, groups[-1][0].stop))
             except BadColumnError as error:
                 raise error.named(columns.start + error.column) from None
         fitted = {name: joined([fit.pop(name) for fit in fits]) for name in list(fits[0])}
         return fitted | ({"_limits": None} if np.isnan(fitted["_limits"]).all() else {})
 
-    def _fit_columns(self, source: Source, columns: slice, features: int | None) -> dict[str, Any]:
-        """The source holds these columns of so many features, or all of an unknown number."""
+    def _fit_columns(
+        self, whole: Source, source: Source, columns: slice, features: int | None
+    ) -> dict[str, Any]:
+        """The source holds these columns of the whole, which has so many features, if known."""
         searches = not self._fits_in_one_pass()
         extrema, sample = (
             source.extrema_and_sample(SAMPLE_ROWS) if searches else (source.extrema(), source)
         )
         lambdas = None
         if self.lambdas is not None:
-            lambdas = self._given_lambdas(features or len(extrema.minimum))[columns]
+            lambdas = one_for_each(self, "lambdas", features or len(extrema.minimum))[columns]
         side_count = _SIDES[self.method]
         offset, low = fit_offsets(self.offset if side_count == 1 else 1.0, 0.0, extrema)
         if side_count == 1:
@@ -185,7 +191,8 @@ class PowerTransformer(Scaler):
             sides = Sides.of(extrema, side_count, offset, low)
             farthest_log = sides.nearest_log + sides.reach
             if searches:
-                constant = is_constant(extrema.maximum - extrema.minimum, extrema.maximum)
+                epsilon = np.asarray(whole.epsilon)[columns if np.ndim(whole.epsilon) else ()]
+                constant = is_constant(extrema.maximum - extrema.minimum, extrema.maximum, epsilon)
                 search = Search(sides, extrema, constant, lambdas, self.standardize)
                 lambdas = search.run(source, sample)
                 limits = search.merged_extremes()
@@ -200,14 +207,14 @@ class PowerTransformer(Scaler):
             "_rows_seen": extrema.rows,
         }
 
-    def _training_bound(self) -> float:
+    def _unbounded_training_bound(self) -> float:
         if self.standardize:
             return math.sqrt(self._rows_seen) + 1
         steepest = abs(rates(self.lambdas_, _SIDES[self.method])).max(axis=0)
         with np.errstate(all="ignore"):
             return float(rise(steepest, self._largest_log).max())
 
-    def _build_map(self) -> Power:
+    def _unbounded_map(self) -> Power:
         curve = self._assigned_curve()
         return curve if self._limits is None else replace(curve, limits=self._limits)
 
@@ -240,6 +247,7 @@ class PowerTransformer(Scaler):
         return {**arrays, "curve_needs_float64": bool(curve.steep)}
 
     def _restore(self, values: Values) -> None:
+        require(self._limits is None or len(self._limits) == 2, "'limits' must have two rows")
         parts = {name: values[f"curve_{name}"] for name in _CURVE}
         if all(part is not None for part in parts.values()):
             sides = _SIDES[self.method]

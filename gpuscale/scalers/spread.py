@@ -6,7 +6,6 @@ import numpy as np
 
 from gpuscale.errors import BadColumnError
 from gpuscale.maps import Affine
-from gpuscale.scalers.noise import is_constant as is_constant
 from gpuscale.typing import Floats
 
 SHRINK = 0.25

@@ -73,7 +73,7 @@ def test_stored_scalers_take_the_later_options_and_methods(name, suffix):
 @pytest.mark.parametrize("suffix", ["json", "pickle"])
 def test_the_inverse_of_merged_outliers_is_stored(suffix):
     scaler = opened("yeo_johnson_outlier", suffix).set_params(clip=None)
-    assert scaler.inverse_transform(scaler.transform([9999.0])) > 1
+    assert scaler.inverse_transform(scaler.transform([1e12])) <= 9999
 
 
 @pytest.mark.parametrize("suffix", ["json", "pickle"])
