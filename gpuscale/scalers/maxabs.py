@@ -80,7 +80,7 @@ class MaxAbsScaler(IncrementalScaler):
 
     def _build_map(self) -> Affine:
         scale = self._vector("scale_")
-        return Affine(np.zeros_like(scale), scale, clip=(-1.0, 1.0) if self.clip else None)
+        return Affine(np.zeros(len(scale)), scale, clip=(-1.0, 1.0) if self.clip else None)
 
     def _training_bound(self) -> float:
         return 1.0

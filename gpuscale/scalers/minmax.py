@@ -11,9 +11,9 @@ from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
-from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant, is_constant_between
+from gpuscale.scalers.noise import EPSILON, EPSILON_64, coarser, is_constant, is_constant_between
 from gpuscale.scalers.percentiles import percentiles_and_largest, require_percentiles
-from gpuscale.scalers.spread import SHRINK, affine, same, span_between
+from gpuscale.scalers.spread import SHRINK, affine, has_bits_of, same, span_between
 from gpuscale.scalers.stored import ANY, LOCATION, POSITIVE, SAMPLES_SEEN, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
@@ -150,7 +150,7 @@ class MinMaxScaler(IncrementalScaler):
         extrema, epsilon = source.extrema(), source.epsilon
         low, high, rows = extrema.minimum, extrema.maximum, extrema.rows
         if resume:
-            epsilon = np.maximum(epsilon, self._epsilon)
+            epsilon = coarser(epsilon, self._epsilon)
             low = np.fmin(low, self._vector("data_min_"))
             high = np.fmax(high, self._vector("data_max_"))
             rows += self.n_samples_seen_
@@ -182,21 +182,28 @@ class MinMaxScaler(IncrementalScaler):
         return slope, bottom - low * slope
 
     def _build_map(self) -> Affine:
-        """From the extrema, as `x * scale_ + min_` cancels on a large offset; unless assigned."""
         bottom, span = self._target()
-        slope, intercept = self._vector("scale_"), self._vector("min_")
         with np.errstate(all="ignore"):
-            center, scale, shrunk = (bottom - intercept) / slope, span / slope, None
-            if hasattr(self, "data_min_"):
-                low = self._vector("data_min_")
-                spread, shrunk = span_between(low, self._vector("data_max_"), slope == span)
-                fitted_slope, fitted_intercept = self._line(low, spread, shrunk)
-                kept = same(slope, fitted_slope) & same(intercept, fitted_intercept)
-                center, scale = np.where(kept, low, center), np.where(kept, spread, scale)
+            center, scale, shrunk = self._center_and_scale()
         if shrunk is None and np.count_nonzero(np.isinf(scale)):
             raise ValueError("scale_ must not be zero.")
         clip = (bottom, float(self.feature_range[1])) if self.clip else None
         return affine(center, scale, shrunk, span=span, bias=bottom, clip=clip)
+
+    def _center_and_scale(self) -> tuple[Floats, Floats, Floats | None]:
+        """From the extrema, as `x * scale_ + min_` cancels on a large offset; unless assigned."""
+        bottom, span = self._target()
+        slope, intercept = self._vector("scale_"), self._vector("min_")
+        if not hasattr(self, "data_min_"):
+            return (bottom - intercept) / slope, span / slope, None
+        low = self._vector("data_min_")
+        scale, shrunk = span_between(low, self._vector("data_max_"), constant=slope == span)
+        fitted_slope, fitted_intercept = self._line(low, scale, shrunk)
+        if not (has_bits_of(slope, fitted_slope) and has_bits_of(intercept, fitted_intercept)):
+            assigned = ~(same(slope, fitted_slope) & same(intercept, fitted_intercept))
+            low[assigned] = ((bottom - intercept) / slope)[assigned]
+            scale[assigned] = span / slope[assigned]
+        return low, scale, shrunk
 
     def _training_bound(self) -> float:
         if self.quantile_range is not None and not self.clip:

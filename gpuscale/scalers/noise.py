@@ -13,6 +13,13 @@ EPSILON = OneOrEach("_epsilon", SCALE)
 """For `partial_fit`, which judges by the coarsest dtype of all the batches."""
 
 
+def coarser(epsilon: Floats | float, other: Floats | float) -> Floats | float:
+    """A Python float where both are, since NumPy's scalars are slow to compute with."""
+    if isinstance(epsilon, float) and isinstance(other, float):
+        return max(epsilon, other)
+    return np.maximum(epsilon, other)
+
+
 def _noise(epsilon: Floats | float) -> Floats | float:
     """Ten roundings, as in scikit-learn. In a half type that is up to 8% of a value, so four."""
     return epsilon * (4 + 6 * (epsilon <= EPSILON_32))

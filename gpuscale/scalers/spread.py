@@ -43,3 +43,8 @@ def same(assigned: Floats, fitted: Floats) -> np.ndarray:
     """Where an attribute still has its fitted value."""
     equal: np.ndarray = assigned == fitted
     return equal | (np.isnan(assigned) & np.isnan(fitted))
+
+
+def has_bits_of(attribute: object, fitted: Floats) -> bool:
+    """Whether a whole attribute is as the fit left it. Quicker than `same` on a small batch."""
+    return type(attribute) is np.ndarray and attribute.tobytes() == fitted.tobytes()

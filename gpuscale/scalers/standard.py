@@ -16,8 +16,8 @@ from gpuscale.scalers.base import takes_data
 from gpuscale.scalers.bounded import BoundedScaler, Clip
 from gpuscale.scalers.callbacks import CallsBack
 from gpuscale.scalers.incremental import IncrementalScaler
-from gpuscale.scalers.noise import EPSILON, EPSILON_64, is_constant
-from gpuscale.scalers.spread import SHRINK, affine, same
+from gpuscale.scalers.noise import EPSILON, EPSILON_64, coarser, is_constant
+from gpuscale.scalers.spread import SHRINK, affine, has_bits_of, same
 from gpuscale.scalers.stored import LOCATION, SAMPLES_SEEN, SCALE, SIZE, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Moments
@@ -78,6 +78,8 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
     __metadata_request__transform: ClassVar = {"copy": None}
     __metadata_request__inverse_transform: ClassVar = {"copy": None}
 
+    mean_: Floats | None
+    var_: Floats | None
     scale_: Floats
     _epsilon: Floats | float = EPSILON_64
     _moments: Moments | None = None
@@ -148,7 +150,7 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
         """Unless the fit `is_final`, a column too short for `ddof` waits with a scale of NaN."""
         moments, epsilon = source.moments(), source.epsilon
         if resume:
-            epsilon = np.maximum(epsilon, self._epsilon)
+            epsilon = coarser(epsilon, self._epsilon)
             moments = self._moments_so_far().merge(moments)
             weighted |= np.asarray(self.n_samples_seen_).dtype.kind == "f"
         count = moments.count
@@ -188,7 +190,11 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
 
     def _moments_so_far(self) -> Moments:
         """The fit to continue: the attributes, in full precision where none was assigned."""
-        count = self._vector("n_samples_seen_")
+        count, kept = self._vector("n_samples_seen_"), self._moments
+        if kept and has_bits_of(count, kept.count) and has_bits_of(self.mean_, kept.mean):
+            with np.errstate(over="ignore"):
+                if not self.ddof and has_bits_of(self.var_, kept.std * kept.std):
+                    return kept
         mean = std = np.zeros_like(count)
         if self.with_mean or self.with_std:
             mean = self._vector("mean_")
@@ -196,14 +202,15 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
             variance, correction = self._vector("var_"), self._correction(count)
             with np.errstate(over="ignore", invalid="ignore"):
                 std = np.sqrt(variance) / correction
-                if self._moments is not None:
-                    kept = same(variance, np.square(self._moments.std * correction))
-                    std = np.where(kept, self._moments.std, std)
+                if kept:
+                    std = np.where(same(variance, np.square(kept.std * correction)), kept.std, std)
         return Moments(count, mean, self._mean_low(mean), std)
 
     def _mean_low(self, mean: Floats) -> Floats:
         if self._moments is None or self._moments.mean.shape != mean.shape:
             return np.zeros_like(mean)
+        if has_bits_of(mean, self._moments.mean):
+            return self._moments.mean_low
         return np.where(mean == self._moments.mean, self._moments.mean_low, 0.0)
 
     def _unbounded_map(self) -> Affine:

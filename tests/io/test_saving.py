@@ -32,6 +32,7 @@ def refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
 
+@pytest.mark.filterwarnings("ignore:Some finite values of X overflow")
 @pytest.mark.parametrize("name", ALL_CASES)
 def test_round_trip_is_exact(name, path):
     scaler, X = ALL_CASES[name]
