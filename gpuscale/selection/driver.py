@@ -162,13 +162,12 @@ class _Selection:
         sizes[:, cells] = tally.count[:, cells] - tally.count[:, cells - 1]
         index, was_collected = _at(sizes.cumsum(axis=1), cell - 1) + offset, _at(sizes, cell) > 0
         found = np.full(cell.shape, np.nan, self.bounds.dtype)
-        pieces = [
-            (values, [*owners.searchsorted(np.arange(columns, dtype=owners.dtype)).tolist(), None])
-            for owners, values in tally.collected
-        ]
+        pieces = [(piece.values.data, piece.starts(columns)) for piece in tally.collected]
 
         def look_up(k: int) -> None:
-            values = np.concatenate([piece[starts[k] : starts[k + 1]] for piece, starts in pieces])
+            # `np.concatenate` would release the GIL, and wait for it again, for every short piece.
+            joined = bytearray().join([data[starts[k] : starts[k + 1]] for data, starts in pieces])
+            values = np.frombuffer(joined, found.dtype)
             values.sort()
             found[:, k][was_collected[:, k]] = values[index[:, k][was_collected[:, k]]]
 

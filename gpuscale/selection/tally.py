@@ -59,6 +59,12 @@ class Collected(NamedTuple):
         order = owners.argsort(kind="stable")
         return cls(owners.take(order), values.take(order))
 
+    def starts(self, features: int) -> list[int]:
+        """Where each feature's values start, and where the last one's end."""
+        owners = np.arange(features + 1, dtype=self.owners.dtype)
+        starts: list[int] = self.owners.searchsorted(owners).tolist()
+        return starts
+
 
 @dataclass(frozen=True)
 class Tally:

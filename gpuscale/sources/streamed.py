@@ -24,7 +24,7 @@ MARGIN = 4.5
 SMALL_SHARE = 1 / 16
 """Data that takes no more than this share of the budget is simply gathered."""
 SORTING_PASSES = 3
-"""Where brackets would hold too much, so many passes that gather columns still beat counting."""
+"""Sorting columns that take so many passes to gather is still faster than counting them."""
 SPARSE_COPIES = 6
 """A gathered sparse value takes so many times its size: with its column, joined and regrouped."""
 
@@ -56,6 +56,7 @@ class StreamedSource(Source):
         self._in_one_process = in_one_process
         self._reservoir: Reservoir | None = None
         self._all_columns: Gathered | None = None
+        """Kept for the MAD's second question."""
 
     def _in_memory(self, block: np.ndarray) -> Source:
         """A source of a few rows that are on the host."""
@@ -88,32 +89,33 @@ class StreamedSource(Source):
         is_sparse = (reservoir.stored < rows).any()
         to_gather = reservoir.stored * sample.itemsize * (SPARSE_COPIES if is_sparse else 1)
         to_select = np.full_like(to_gather, LEVEL_BYTES * len(levels.numerators))
-        # Many levels of many features may take an eighth of the data's size, to limit the passes.
         budget = max(int(get_config()["working_memory"] * 2**20) // 4, 1)
-        budget = max(budget, min(to_select.sum(), reservoir.stored.sum() * sample.itemsize // 8))
+        # Many levels of many features may take more, up to what gathers them in a few passes.
+        in_few_passes = math.ceil(reservoir.stored.sum() * sample.itemsize / SORTING_PASSES)
+        budget = max(budget, min(to_select.sum(), in_few_passes))
         # Between processes, or from a GPU, another pass costs less than sending many values.
         is_near = self._in_one_process and self.backend_name == "cpu"
         sorts = is_near and not brackets_pay(levels, len(sample), MARGIN)
         all_fit = to_gather.sum() <= budget * (SORTING_PASSES if sorts else SMALL_SHARE)
-        gathers = all_fit | (to_gather <= to_select)
+        allowance = SORTING_PASSES if is_near or to_select.sum() > budget else 1
+        gathers = all_fit | (to_gather <= to_select * allowance)
 
+        if gathers.all() and to_gather.sum() <= budget:
+            everything = partial(gathered_of, np.arange(len(gathers)))
+            self._all_columns = self._all_columns or self.reduce(everything)
+            return self._all_columns.quantiles(levels, center)
         result = np.empty((len(levels.numerators), len(gathers)))
         for group in _groups(np.flatnonzero(gathers), to_gather, budget):
             its_center = None if center is None else center[group]
-            result[:, group] = self._gathered(group).quantiles(levels, its_center)
+            result[:, group] = self.reduce(partial(gathered_of, group)).quantiles(
+                levels, its_center
+            )
         reader = Reader(self._tally, rows, budget, MARGIN if is_near else None, run)
         for group in _groups(np.flatnonzero(~gathers), to_select, budget):
             its_center = None if center is None else center[group]
             its_sample = sorted_sample(sample.take(group, axis=1)[:, :, None], its_center)
             result[:, group] = select(reader, group, its_sample, levels, its_center)
         return result
-
-    def _gathered(self, features: Counts) -> Gathered:
-        gather = partial(gathered_of, features)
-        if len(features) < len(self._first_look().stored):
-            return self.reduce(gather)
-        self._all_columns = self._all_columns or self.reduce(gather)
-        return self._all_columns
 
     def _tally(self, query: Query) -> Tally:
         return self.reduce(partial(tally_of, query))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from sklearn import config_context
 
+import gpuscale as gs
 from gpuscale.backends.arrays import move, namespace
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.backends.sparse.backend import SparseBackend
@@ -21,6 +22,7 @@ from gpuscale.sources.base import Part
 from gpuscale.sources.pieces import cut
 from gpuscale.sources.streamed import StreamedSource, merged
 from gpuscale.summaries import Levels, interpolate
+from tests.sources.common import assert_same_fit
 
 ROWS = 40_000
 SPARSE_ARRAYS = "data", "indices", "indptr"
@@ -225,6 +227,29 @@ def test_sparse_parts_beside_dense_ones_are_exact(device, working_memory, zeros_
         assert_array_equal(source.quantiles(QUARTILES), by_sorting(dense, QUARTILES))
         found = source.quantiles(QUARTILES, center)
     assert_array_equal(found, by_sorting(abs(dense - center), QUARTILES))
+
+
+@pytest.mark.parametrize("scaler", [gs.RobustScaler, gs.MADScaler, gs.QuantileTransformer])
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
+def test_the_memory_of_wide_batches_follows_the_data(scaler, is_sparse):
+    random = np.random.default_rng(0)
+    if is_sparse:
+        places = random.integers(0, [[20_000], [5000]], (2, 500_000))
+        X = sp.csr_array((random.random(500_000, np.float32), tuple(places)))
+    else:
+        X = random.random((200, 5000), np.float32)
+    options = (
+        {"n_quantiles": 200} if scaler is gs.QuantileTransformer else {"with_centering": False}
+    )
+    batches = [
+        X[start : start + X.shape[0] // 4] for start in range(0, X.shape[0], X.shape[0] // 4)
+    ]
+    tracemalloc.start()
+    fitted = scaler(device="cpu", **options).fit_batches(batches)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 80 << 20  # For 4 MB of values.
+    assert_same_fit(fitted, scaler(device="cpu", **options).fit(X))
 
 
 def test_the_sample_is_even_and_repeats():

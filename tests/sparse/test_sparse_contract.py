@@ -187,7 +187,7 @@ def test_batches_equal_the_whole(case):
         ("maxabs_scale", {}),
         ("robust_scale", {"with_centering": False}),
         ("normalize", {}),
-        ("quantile_transform", {"n_quantiles": 5}),
+        ("quantile_transform", {"n_quantiles": 3}),  # Every release of it agrees on the median.
     ],
 )
 def test_functions_match_sklearn(name, options, axis):

@@ -83,6 +83,13 @@ def test_long_columns_do_not_drift(container):
     assert_allclose([scaler.mean_, scaler.scale_], 0.05, rtol=5e-13)
 
 
+def test_a_long_column_among_many_short_ones_does_not_drift():
+    rows = np.arange(0, 1_000_000, 2)
+    X = sp.csr_array((np.full(len(rows), 0.1), (rows, rows * 0 + 77)), shape=(1_000_000, 50_000))
+    scaler = gs.StandardScaler(with_mean=False).fit(X)
+    assert_allclose([scaler.mean_[77], scaler.scale_[77]], 0.05, rtol=5e-13)
+
+
 @pytest.mark.parametrize("case", ZERO_KEEPING, ids=case_id)
 @pytest.mark.parametrize("container", [sp.csr_array, sp.csc_array, messy])
 def test_many_runs_in_any_number_of_threads(case, container, monkeypatch):

@@ -13,10 +13,12 @@ from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Levels
 from gpuscale.typing import Counts, Floats
 
-BRACKETED_ROWS, BRACKETED_VALUES = 1 << 14, 1 << 18
+BRACKETED_ROWS, BRACKETED_VALUES = 1 << 15, 1 << 18
 """Shorter columns and smaller blocks are sorted."""
-BRACKETED_SHARE = 0.3
+BRACKETED_SHARE = 0.14
 """So are columns of which the brackets would hold more than this."""
+MOST_FEATURES = 256
+"""Columns read at once: joining a column's collected values takes a step for each tile."""
 MARGIN = 3.5
 """A bracket misses about once in 2,000, and then only its own column is read again."""
 SPARE_BYTES = 40 << 20
@@ -93,4 +95,5 @@ def select_in_passes(
 
     collected = rows * bracket_share(levels, size, MARGIN) * COLLECTED_COPIES
     width = budget // int((collected + size) * ranked_dtype(block, center).itemsize)
-    return np.hstack([select_group(group) for group in spans(block.shape[1], width)])
+    groups = spans(block.shape[1], min(width, MOST_FEATURES))
+    return np.hstack([select_group(group) for group in groups])

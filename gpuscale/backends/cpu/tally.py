@@ -122,5 +122,7 @@ def _odd_positions(masks: np.ndarray) -> np.ndarray:
     words[-1] = 0
     np.bitwise_xor.reduce(masks.view(np.uint8), axis=(0, 1), out=words.view(np.uint8)[:size])
     (used,) = (words != 0).nonzero()
+    if len(used) > 0.6 * len(words):
+        return words.view(bool).nonzero()[0]
     (index,) = words.take(used).view(bool).nonzero()
     return 8 * used.take(index >> 3) + (index & 7)
