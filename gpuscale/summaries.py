@@ -38,7 +38,7 @@ class Extrema:
 
     def require_finite(self) -> "Extrema":
         infinite = np.isinf(self.minimum) | np.isinf(self.maximum)
-        if infinite.any():
+        if np.count_nonzero(infinite):
             raise infinity_in(int(infinite.argmax()))
         return self
 
@@ -61,14 +61,21 @@ class Moments:
         with np.errstate(invalid="ignore"):
             mine, theirs = self.count / count, other.count / count
             # Halves, because the distance between two finite means can overflow.
-            half_gap = (other.mean / 2 - self.mean / 2) + (other.mean_low - self.mean_low) / 2
+            half_gap = (other.mean * 0.5 - self.mean * 0.5) + (other.mean_low - self.mean_low) * 0.5
             # Step from the heavier side: the step is then the shorter one, and finite.
-            heavier = mine >= theirs
-            step = half_gap * (2 * np.where(heavier, theirs, -mine))
-            mean, low = two_sum(np.where(heavier, self.mean, other.mean), step)
-            mean, low = two_sum(mean, low + np.where(heavier, self.mean_low, other.mean_low))
+            share, start, start_low = theirs, self.mean, self.mean_low
+            if np.count_nonzero(lighter := mine < theirs):
+                share = np.where(lighter, -mine, theirs)
+                start = np.where(lighter, other.mean, start)
+                start_low = np.where(lighter, other.mean_low, start_low)
+            mean, low = two_sum(start, half_gap * (share + share))
+            mean, low = two_sum(mean, low + start_low)
             within = np.hypot(self.std * np.sqrt(mine), other.std * np.sqrt(theirs))
-            std = np.hypot(within, half_gap * (2 * np.sqrt(mine * theirs)))
+            both = np.sqrt(mine * theirs)
+            std = np.hypot(within, half_gap * (both + both))
+
+        if np.count_nonzero(both > 0.0) == len(count):  # Neither side has an empty column.
+            return Moments(count, mean, low, std)
 
         def pick(merged: Floats, left: Floats, right: Floats) -> Floats:
             return np.where(other.count == 0, left, np.where(self.count == 0, right, merged))

@@ -91,12 +91,11 @@ class Backend(ABC):
     def prepare(self, map: Map, source: np.dtype, result: np.dtype, device: int | None) -> Mapper:
         """The same mapper every time, for as long as the map lives."""
         key = type(self), source, result, device
-        try:
-            return _prepared[map][key]
-        except KeyError:
+        mappers = _prepared.get(map) or _prepared.setdefault(map, {})
+        if key not in mappers:
             # A mapper that held the map itself would keep it, and so itself, alive for good.
-            mapper = self.mappers[map.family](copy(map), source, result, device)
-            return _prepared.setdefault(map, {}).setdefault(key, mapper)
+            mappers.setdefault(key, self.mappers[map.family](copy(map), source, result, device))
+        return mappers[key]
 
     def apply(self, map: Map, block: Array, out: Array, check: bool = True) -> Flags:
         return self.prepare(map, block.dtype, out.dtype, home_of(out))(block, out, check)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -40,7 +40,8 @@ def extrema_of(part: Part) -> Extrema:
     stored = part.block.dtype
     # Integers give float64, and bfloat16, which NumPy does not know, has float32's range.
     dtype = stored if stored.kind == "f" else np.dtype("f8" if stored.kind in "iub" else "f4")
-    return replace(part.backend.extrema(part.unweighted_block()), dtype=dtype)
+    found = part.backend.extrema(part.unweighted_block())
+    return Extrema(found.rows, found.has_nan, found.minimum, found.maximum, dtype)
 
 
 def affordable_rows(rows: int, features: int, total_rows: int = 0) -> int:
