@@ -68,11 +68,11 @@ def select(
     `sample` holds some of those values of each column, as a sorted row with NaN last.
     """
     selection = _Selection(reader, features, levels, center, sample.dtype)
-    shares = levels.numerators / levels.denominator
+    shares = bracketed(levels)
     values, sampled, margin = reader.rows * len(features), sample.shape[1], reader.margin
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
         if margin and values * bracket_share(levels, sampled, margin) <= selection.most_collected:
-            selection.make_pass(lay.brackets(sample, bracketed(levels), margin))
+            selection.make_pass(lay.brackets(sample, shares, margin))
         else:
             under_grids = values * len(shares) * float(lay.grid_width(shares, sampled))
             cuts = selection.cuts(under_grids, passes=2 if len(shares) >= MANY_LEVELS else 1)

@@ -68,4 +68,4 @@ def gathered_of(features: Counts, part: Part) -> Gathered:
     with beside(block):
         block = move(block[:, as_slice(features)], None)
     columns = copy_columns(block, np.empty(block.size, float_for(block.dtype)))
-    return Gathered(*columns.shape, dense=(columns,))
+    return Gathered(len(columns), columns.shape[1], (columns,))

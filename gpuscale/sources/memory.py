@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
-from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
+from gpuscale.backends.cpu.selection import stratified_rows
 from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.weighted_quantiles import weighted_quantiles
 from gpuscale.maps import Map
@@ -19,11 +19,6 @@ _THINNING = 7
 """A view takes at most one row in so many. Odd steps miss the commonest periods."""
 _RUN = 32
 """Adjacent values that a view takes from a contiguous column, to use whole cache lines."""
-
-
-@lru_cache(maxsize=4)
-def _fractions(count: int) -> Floats:
-    return np.random.default_rng(0).random(count)
 
 
 class MemorySource(Source):
@@ -75,10 +70,7 @@ class MemorySource(Source):
         step = max(total // rows | 1, _THINNING)
         if copied < min(rows, total // step) and (view := self._thinned(step)):
             return extrema, view
-        # One row from each stretch: even on sorted rows, and blind to any period.
-        edges = np.arange(copied + 1) * total // copied
-        chosen = edges[:-1] + (_fractions(copied) * np.diff(edges)).astype(np.int64)
-        return extrema, self._taking(chosen)
+        return extrema, self._taking(stratified_rows(total, copied))
 
     def _thinned(self, step: int) -> Source | None:
         """One row in `step` as a view, for data so wide that a copy could hold few rows."""

@@ -1,5 +1,7 @@
 """Exact quantiles of a block: by sorting, or in passes where that is faster or saves memory."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from gpuscale.backends.cpu.extrema import extrema
@@ -64,6 +66,17 @@ def _sample_size(rows: int) -> int:
     return min(rows, int(2.5 * rows ** (2 / 3)))
 
 
+@lru_cache(maxsize=4)
+def _fractions(count: int) -> Floats:
+    return np.random.default_rng(0).random(count)
+
+
+def stratified_rows(rows: int, count: int) -> Counts:
+    """A random row from each of `count` stretches: even on sorted rows, and blind to periods."""
+    starts = np.arange(count + 1) * rows // count
+    return starts[:-1] + (_fractions(count) * np.diff(starts)).astype(np.int64)
+
+
 def _take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
     if len(block) > 1:
         return take_rows(block, rows)
@@ -84,9 +97,7 @@ def select_in_passes(
 
     rows = block.shape[0] * block.shape[2]
     reader, size = Reader(read, rows, budget, MARGIN, run), _sample_size(rows)
-    # One row from each stretch: even on sorted rows, and blind to any period.
-    stretches = np.arange(size + 1) * rows // size
-    drawn = np.random.default_rng(0).integers(stretches[:-1], stretches[1:])
+    drawn = stratified_rows(rows, size)
 
     def select_group(group: slice) -> Floats:
         its_center = None if center is None else center[group]

@@ -37,8 +37,11 @@ class SparseBackend(Backend):
 
     def __init__(self, dense: Backend) -> None:
         self.dense, self.name = dense, dense.name
-        kinds = {"pointwise": PointwiseMapper, "lookup": LookupMapper, "row": self.row_mapper}
-        self.mappers = {family: partial(kind, self) for family, kind in kinds.items()}
+        self.mappers = {
+            "pointwise": partial(PointwiseMapper, self),
+            "lookup": partial(LookupMapper, self),
+            "row": partial(self.row_mapper, self),
+        }
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         with np.errstate(all="ignore"):
