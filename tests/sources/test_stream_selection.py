@@ -33,8 +33,10 @@ MANY = Levels(np.arange(200.0), 199.0)
 @pytest.fixture
 def never_gathered(monkeypatch):
     """Columns this short would be gathered and sorted, which leaves the passes untried."""
-    for name, value in {"SMALL_SHARE": 0, "SORTING_PASSES": 0, "LEVEL_BYTES": 1}.items():
-        monkeypatch.setattr(streamed, name, value)
+    monkeypatch.setattr(streamed, "SMALL_SHARE", 0)
+    monkeypatch.setattr(streamed, "LEVEL_BYTES", 1)
+    monkeypatch.setattr(streamed, "brackets_pay", lambda *_: True)
+    monkeypatch.delattr(streamed, "gathered_of")
 
 
 class Blocks(StreamedSource):
