@@ -1,7 +1,7 @@
 """Where a NumPy or CuPy array lives, and moving it."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def copy_into(target: Array, source: Array) -> None:
     The copy follows the work on each GPU's current stream, and later work follows the copy. A
     contiguous target takes no kernel, so that works without NVRTC too.
     """
-    order = "C" if target.flags.c_contiguous else "F"
+    order: Literal["C", "F"] = "C" if target.flags.c_contiguous else "F"
     with target.device:
         if not (target.flags.c_contiguous or target.flags.f_contiguous):
             target[...] = move(source, home_of(target))

@@ -32,7 +32,7 @@ class PrivatePools:
         """
         cuda = self._cuda
         allocator = cuda.get_allocator()
-        theirs = getattr(allocator, "__self__", None)
+        theirs: Any = getattr(allocator, "__self__", None)
 
         def allocate(size: int) -> Any:
             try:

@@ -41,9 +41,9 @@ class Statistic(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """One launch that merges each column's `count` partial results into `shares`."""
+    """One launch that merges each column's partial results into `shares`."""
 
-    count: int
+    partials: int
     inner: int
     shares: int
     team: int
@@ -105,7 +105,10 @@ def plan_reduction(
     strides: Triple,
     misalignment: int,
 ) -> ReductionPlan:
-    """Without an accumulator, the plan is for the weighted moments."""
+    """Without an accumulator, the plan is for the weighted moments.
+
+    Whoever changes a constant in `tuning` at run time must clear this cache.
+    """
     geometry = Geometry.of(shape, strides)
     if accumulator is None:
         pack, batch = 1, _WEIGHTED_BATCH
@@ -143,7 +146,7 @@ def _run(
 ) -> Floats:
     features = block.shape[1]
     # Bare memory, which CuPy makes sooner than an array.
-    partials = cupy.cuda.alloc(plan.folds[0].count * plan.partial_bytes)
+    partials = cupy.cuda.alloc(plan.folds[0].partials * plan.partial_bytes)
     parameters = None if table is None else cupy.asarray(table)
     plan.summarise.spread(
         plan.threads, tuning.THREADS, block, plan.layout, parameters, partials, *more
