@@ -1,0 +1,98 @@
+"""The quantile map for groups that differ in their number of levels."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from ml_dtypes import finfo
+
+from gpuscale.formulas import Ops
+from gpuscale.maps.base import Table
+from gpuscale.maps.quantile import Quantile, blend, rank_between
+from gpuscale.typing import Array, Counts, Floats
+
+
+def stored_levels(levels: Counts) -> Counts:
+    """A single quantile is stored twice, since a search needs two at least."""
+    return np.maximum(levels, 2)
+
+
+def first_rows(levels: Counts) -> Counts:
+    stored = stored_levels(levels)
+    return np.cumsum(stored) - stored
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedQuantile(Quantile):
+    """The groups' quantiles lie one below the other, so that a short group takes little room."""
+
+    levels: Counts = field(kw_only=True)
+    """Of each group."""
+
+    def table(self, capacity: int = 2) -> dict[str, Floats]:
+        counts = {"levels": self.levels, "starts": first_rows(self.levels)}
+        return {"quantiles": self.quantiles} | {k: v.astype(float) for k, v in counts.items()}
+
+    def with_table(self, table: Mapping[str, Floats]) -> Self:
+        levels = table["levels"].round().astype(np.int64)
+        return replace(self, quantiles=table["quantiles"], levels=levels)
+
+    def may_overflow(self, result: np.dtype[Any]) -> bool:
+        return self.inverse and bool((abs(self.quantiles) > float(finfo(result).max)).any())
+
+
+class GroupKnots:
+    """The quantiles of each value's own group and feature, for NumPy and for torch."""
+
+    def __init__(self, ops: Ops, table: Table, groups: Array, features: Array) -> None:
+        """`groups` and `features` are integers that broadcast to the values' shape."""
+        self.ops, self._flat = ops, table["quantiles"].reshape(-1)
+        self._width = int(table["quantiles"].shape[1])
+        levels, start = (self._whole(table[name][groups] + 0.5) for name in ("levels", "starts"))
+        self._first = start * self._width + features
+        self._is_single = levels == 1
+        self._last = ops.xp.where(self._is_single, 1, levels - 1)
+
+    def _whole(self, values: Array) -> Array:
+        return self.ops.cast(values, self.ops.xp.int64)
+
+    def _at(self, level: Array) -> Array:
+        return self._flat[self._first + self.ops.xp.minimum(level, self._last) * self._width]
+
+    def _last_level(self, most: int, precedes: Callable[[Array], Array]) -> Array:
+        """The last level below the top whose quantile precedes the value; 0 if none does."""
+        level = self._first * 0
+        for bit in reversed(range(most.bit_length())):
+            probe = level + (1 << bit)
+            level = level + self._whole((probe < self._last) & precedes(self._at(probe))) * 2**bit
+        return level
+
+    def rank(self, x: Array, most: int, normal: bool) -> tuple[Array, Array, Array]:
+        """`rank_between`'s distances, and the top rank. No group has more than `most` levels."""
+        ops, where = self.ops, self.ops.xp.where
+        level = before = self._last_level(most, lambda knot: knot <= x)
+        lower, upper = self._at(level), self._at(level + 1)
+        if ops.may_hold(is_knot := x == lower):
+            before = self._last_level(most, lambda knot: knot < x)
+        lowest, highest = self._at(level * 0), self._at(self._last)
+        last = ops.cast(self._last, x.dtype)
+        # Where the rank is flat, harmless values stand in, so that no slope divides by zero.
+        sloped = (x > lowest) & (x < highest) & ~(is_knot & (level - before > 1))
+        ends = where(sloped, lower, 0.0), where(sloped, upper, 1.0)
+        rank = ops.cast(level, x.dtype)
+        below, above = rank_between(ops, where(sloped, x, 0.0), *ends, rank, last)
+        top = last if normal else where(self._is_single, 0.0, last)
+        tied = ops.cast(before + 1 + level, x.dtype) * 0.5
+        flat = where(x <= lowest, 0.0, where(x >= highest, top, tied))
+        flat = where(ops.xp.isnan(x) | ops.xp.isnan(lowest), math.nan, flat)
+        return where(sloped, below, flat), where(sloped, above, last - flat), last
+
+    def value_at(self, share: Array) -> Array:
+        """The inverse, for float64 shares from 0 to 1 of the top rank."""
+        xp = self.ops.xp
+        position = xp.where(xp.isnan(share), 0.0, share) * self._last
+        level = self._whole(position)
+        x = blend(self.ops, self._at(level), self._at(level + 1), position - level)
+        return xp.where(xp.isnan(share), math.nan, x)
