@@ -72,7 +72,7 @@ class InputOptions:
 
     def positions(self, width: int) -> tuple[int, ...] | None:
         """Where the features lie in an array of this width, or None if it holds only them."""
-        return self.order and self.order.positions(width, self.estimator)
+        return self.order.positions(width, self.estimator) if self.order else None
 
 
 class Data(ABC):

@@ -1,5 +1,6 @@
 """cuDF frames. Their values stay on the GPU."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +50,7 @@ class CudfTable(Table):
         return Numbers(matrix, dtypes, is_copy=True)
 
     def replace(self, new: Sequence[NewColumns]) -> Any:
-        import cudf
+        cudf = sys.modules["cudf"]
 
         frame = self.native.copy()
         for place, values in each_column(new):

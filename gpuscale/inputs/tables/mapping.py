@@ -19,7 +19,7 @@ _OPTIONS = InputOptions("gpuscale", channel_axis=-1)
 
 
 def _is_single(value: Any) -> bool:
-    return not (isinstance(value, list | tuple | range) or getattr(value, "shape", ()))
+    return not (isinstance(value, list | tuple | range) or len(getattr(value, "shape", ())))
 
 
 class _PythonColumn:
