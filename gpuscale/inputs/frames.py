@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,7 +44,7 @@ _widened: WeakKeyDictionary[Map, dict[tuple[Any, ...], Map | None]] = WeakKeyDic
 def _for_widened(map: Map, dtypes: DTypes) -> Map:
     kept, key = _widened.setdefault(map, {}), tuple(dtypes)
     if key not in kept:
-        suited = map.for_widened(dtypes)
+        suited = map.for_widened([float_dtype(dtype) for dtype in dtypes])
         kept[key] = None if suited is map else suited
     return kept[key] or map
 
@@ -128,16 +129,12 @@ class Frame(_Columns):
         """Redo the narrow columns: what counts as on the domain's edge depends on the dtype."""
         matrix, xp = self.table.numbers().matrix, namespace(out)
         for dtype in narrow:
-            features = self._features_of(dtype)
+            features = [feature for feature, own in enumerate(self.dtypes) if own == dtype]
             block = matrix[:, features, None].astype(dtype)
             redone = xp.empty_like(block, out.dtype)
             apply_map(map.take(features), block, redone, self.options.device, check=False)
             out[:, features] = redone[:, :, 0]
         return Flags.NO_PREIMAGE if (xp.isnan(out) > xp.isnan(matrix)).any() else Flags.NONE
-
-    def _features_of(self, dtype: np.dtype[Any]) -> list[int]:
-        """The columns whose own float dtype this is."""
-        return [feature for feature, own in enumerate(self.dtypes) if float_dtype(own) == dtype]
 
     def raise_for_bad_input(self, map: Map) -> None:
         # The result may have been written over the copy.
@@ -172,19 +169,18 @@ class NamedColumns(Frame):
         return self._in_fitted_order(result), flags | Flags.OVERFLOW if overflows else flags
 
     def _in_own_dtypes(self, out: Array, check: bool) -> tuple[list[NewColumns], bool]:
-        """The columns of each float dtype, and whether narrowing to it made a value infinite."""
-        dtypes = {float_dtype(dtype) for dtype in set(self.dtypes)}
-        if len(dtypes) == 1:
+        """Runs of columns in their own float dtype, and whether that made a value infinite."""
+        if len({float_dtype(dtype) for dtype in set(self.dtypes)}) == 1:
             return [NewColumns(self.places, out)], False
-        new, overflows, xp = [], False, namespace(out)
-        for dtype in dtypes:
-            features = self._features_of(dtype)
-            wide = out[:, features]
+        new, overflows, start = [], False, 0
+        for dtype, columns in groupby(self.dtypes, float_dtype):
+            run = slice(start, start + len(list(columns)))
             with np.errstate(over="ignore"):
-                values = wide.astype(dtype, copy=False)
-            if check and values is not wide and xp.isinf(values).any():
+                values = out[:, run].astype(dtype, copy=False)
+            if check and dtype != out.dtype and namespace(out).isinf(values).any():
                 overflows = True
-            new.append(NewColumns([self.places[at] for at in features], values))
+            new.append(NewColumns(self.places[run], values))
+            start = run.stop
         return new, overflows
 
     def _in_fitted_order(self, result: Any) -> Any:

@@ -139,3 +139,19 @@ def test_a_name_needs_its_dimension(image):
         gs.StandardScaler(channel_axis="band").fit(image[:, 0, 0])
     with pytest.raises(TypeError, match="to_dataarray"):
         gs.StandardScaler().fit(image.to_dataset("band"))
+
+
+def test_arrow_and_xarray_columns_keep_their_kind(scaler, image):
+    pa = pytest.importorskip("pyarrow")
+    Z = scaler.transform({"age": pa.array([10, None, 20]), "pay": image[:, 0, 0]})
+    assert Z["age"].to_pylist() == [0.25, None, 0.5]
+    assert Z["pay"].equals(image[:, 0, 0] / 4)
+
+
+@pytest.mark.parametrize("kind", [gs.PowerTransformer, gs.QuantileTransformer])
+def test_a_narrow_array_beside_a_list(kind):
+    X = skewed(features=2, dtype=np.float32)
+    batch = {"narrow": X[:, 0], "list": X[:, 1].tolist()}
+    scaler = make(kind, columns=list(batch))
+    back = scaler.inverse_transform(scaler.fit_transform(batch))
+    assert_close(np.column_stack(list(back.values())), X, 1e-5)

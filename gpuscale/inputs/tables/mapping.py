@@ -1,6 +1,6 @@
 """Mappings of names to columns, as in a Hugging Face batch, or to numbers, as in JSON."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,9 @@ _OPTIONS = InputOptions("gpuscale", channel_axis=-1)
 
 
 def _is_single(value: Any) -> bool:
-    return not (isinstance(value, list | tuple | range) or len(getattr(value, "shape", ())))
+    if hasattr(value, "shape"):
+        return not len(value.shape)
+    return isinstance(value, str | bytes | Mapping) or not isinstance(value, Sized)
 
 
 class _PythonColumn:
@@ -51,7 +53,7 @@ class _ArrayColumn:
     is_single = False
 
     def __init__(self, name: Any, value: Any, read: Callable[[Any, InputOptions], Data]) -> None:
-        if len(value.shape) > 1:
+        if len(getattr(value, "shape", ())) > 1:
             raise TypeError(
                 f"X is not a mapping of names to columns: {name!r} has the shape "
                 f"{tuple(value.shape)}. Pass X[{name!r}] itself, or name the columns to scale with "
@@ -73,7 +75,8 @@ class _ArrayColumn:
 
     def holding(self, values: Array) -> Any:
         wait_for(values)  # The column's own library may work on another stream.
-        return self.data.holding(values)
+        column = self.data.holding(values)
+        return self.data.relabel(column) if self.data.relabel else column
 
 
 class MappingTable(Table):
@@ -116,9 +119,9 @@ class MappingTable(Table):
 
     def _open(self, place: int) -> _PythonColumn | _ArrayColumn:
         name, value = self.names[place], self.series(place)
-        if getattr(value, "shape", ()):
-            return _ArrayColumn(name, value, self._read)
-        return _PythonColumn(name, value)
+        if _is_single(value) or isinstance(value, Sequence):
+            return _PythonColumn(name, value)
+        return _ArrayColumn(name, value, self._read)
 
     @cached_property
     def _columns(self) -> list[_PythonColumn | _ArrayColumn]:

@@ -8,7 +8,15 @@ import numpy as np
 
 from gpuscale.inputs.arrays import READY_DTYPES
 from gpuscale.inputs.dense import float_dtype
-from gpuscale.inputs.tables.base import TALL, NewColumns, Numbers, Table, gather, number_dtypes
+from gpuscale.inputs.tables.base import (
+    TALL,
+    NewColumns,
+    Numbers,
+    Table,
+    each_column,
+    gather,
+    number_dtypes,
+)
 
 FEW_VALUES, FEW_OTHERS = 256, 4
 """Up to so many values, with so many columns that are not numbers, a frame converts to objects
@@ -64,21 +72,27 @@ class PandasTable(Table):
         return len({id(series.to_numpy().base) for _, series in self.native.items()}) == 1
 
     def replace(self, new: Sequence[NewColumns]) -> Any:
-        dtypes = self._dtypes
-        # With no arguments this is pandas' cheapest copy that later edits cannot reach through.
-        frame = self.native.assign()
-        for places, matrix in new:
-            if _are_numpy([dtypes[place] for place in places]):
-                frame.isetitem(places, matrix)
-                continue
-            for place, values in zip(places, matrix.T, strict=True):
-                frame.isetitem(place, self._like(place, dtypes[place], values))
-        return frame
+        import pandas as pd
 
-    def _like(self, place: int, dtype: Any, values: np.ndarray) -> Any:
+        whole, (places, matrix) = self.native, new[0]
+        if len(new) == 1 and _are_numpy([self._dtypes[place] for place in places]):
+            # With no arguments this is pandas' cheapest copy that later edits cannot reach through.
+            frame = whole.assign()
+            frame.isetitem(places, matrix)
+            return frame
+        # Setting the columns one by one would take time for the whole width each.
+        arrays = {place: self._like(place, values) for place, values in each_column(new)}
+        kept = [place for place in range(len(self.names)) if place not in arrays]
+        both = pd.concat([self._take(kept), pd.DataFrame(arrays, whole.index)], axis=1)
+        frame = both.take(np.argsort([*kept, *arrays]), axis=1)
+        frame.columns = whole.columns
+        return frame.__finalize__(whole)
+
+    def _like(self, place: int, values: np.ndarray) -> Any:
         """The values with the old column's nulls, in an array of its family."""
         import pandas as pd
 
+        dtype = self._dtypes[place]
         if getattr(dtype, "na_value", None) is not pd.NA:
             return values
         nulls = np.array(self.series(place).isna())
