@@ -41,6 +41,7 @@ class _CscStandardScaler(StandardScaler):
         return replace(super()._sparse_rule(), formats=("csc",))
 
 
+@not_compiled
 @fill_docstring
 def scale(
     X: Any,
@@ -70,6 +71,7 @@ def scale(
     return _along(scaler.set_output(transform="default"), X, axis)
 
 
+@not_compiled
 @fill_docstring
 def minmax_scale(
     X: Any,
@@ -96,6 +98,7 @@ def minmax_scale(
     return _call(MinMaxScaler, **locals())
 
 
+@not_compiled
 @fill_docstring
 def maxabs_scale(X: Any, *, axis: int = 0, copy: bool = True, **params: Any) -> Any:
     """Divide each feature by its largest magnitude.
@@ -115,6 +118,7 @@ def maxabs_scale(X: Any, *, axis: int = 0, copy: bool = True, **params: Any) -> 
     return _call(MaxAbsScaler, **locals())
 
 
+@not_compiled
 @fill_docstring
 def robust_scale(
     X: Any,
@@ -144,6 +148,7 @@ def robust_scale(
     return _call(RobustScaler, **locals())
 
 
+@not_compiled
 @fill_docstring
 def mad_scale(
     X: Any,
@@ -172,6 +177,7 @@ def mad_scale(
     return _call(MADScaler, **locals())
 
 
+@not_compiled
 @fill_docstring
 def log_transform(
     X: Any,
@@ -199,6 +205,7 @@ def log_transform(
     return _call(LogTransformer, **locals())
 
 
+@not_compiled
 @fill_docstring
 def asinh_transform(
     X: Any, cofactor: Any = 1.0, *, axis: int = 0, copy: bool = True, **params: Any
@@ -220,6 +227,7 @@ def asinh_transform(
     return _call(AsinhTransformer, **locals())
 
 
+@not_compiled
 @fill_docstring
 def power_transform(
     X: Any,
@@ -247,6 +255,7 @@ def power_transform(
     return _call(PowerTransformer, **locals())
 
 
+@not_compiled
 @fill_docstring
 def quantile_transform(
     X: Any,
@@ -341,7 +350,6 @@ def _call(kind: type[Transformer], X: Any, axis: int, params: dict[str, Any], **
     return _along(kind(**named, **params), X, axis)
 
 
-@not_compiled
 def _along(scaler: Transformer, X: Any, axis: int) -> Any:
     _validate("axis", axis, _AXIS)
     if is_differentiated(X) and scaler._learns_from_values():

@@ -113,7 +113,7 @@ def test_compiled_code_calls_the_scaler_itself(x):
     scaler = gs.PowerTransformer().fit(x)
 
     def model(x):
-        fitted = gs.MinMaxScaler().partial_fit(x)
+        fitted = gs.MaxAbsScaler().partial_fit(x)
         return scaler.transform(x + 1) + gs.scale(x) + gs.normalize(x) + fitted.transform(x)
 
     compiled = torch.compile(model, backend="aot_eager")

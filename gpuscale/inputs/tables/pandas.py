@@ -83,7 +83,9 @@ class PandasTable(Table):
         # Setting the columns one by one would take time for the whole width each.
         arrays = {place: self._like(place, values) for place, values in each_column(new)}
         kept = [place for place in range(len(self.names)) if place not in arrays]
-        both = pd.concat([self._take(kept), pd.DataFrame(arrays, whole.index)], axis=1)
+        # A copy joins the columns in blocks, which pays unless they are tall.
+        scaled = pd.DataFrame(arrays, whole.index, copy=len(whole) < TALL)
+        both = pd.concat([self._take(kept), scaled], axis=1, ignore_index=True)
         frame = both.take(np.argsort([*kept, *arrays]), axis=1)
         frame.columns = whole.columns
         return frame.__finalize__(whole)
