@@ -1,5 +1,7 @@
 """Every private name of scikit-learn's and SciPy's that we use, since any release may move one."""
 
+from typing import Any
+
 from scipy.sparse._sparsetools import csr_matmat_maxnnz
 from sklearn.utils._param_validation import (
     Interval,
@@ -15,5 +17,11 @@ __all__ = [
     "Options",
     "StrOptions",
     "csr_matmat_maxnnz",
+    "input_positions",
     "validate_parameter_constraints",
 ]
+
+
+def input_positions(columns: Any) -> dict[str, list[int]]:
+    """The input columns of each step of a fitted ColumnTransformer, "remainder" included."""
+    return dict(columns._transformer_to_input_indices)

@@ -187,3 +187,14 @@ def test_partial_fit_takes_a_series_but_no_bare_vector(kind, frame):
             kind().partial_fit(row)
     scaler = kind().partial_fit(frame.b[:9]).partial_fit(frame.b[9:])
     assert_close(scaler.scale_, kind().fit(frame.b).scale_)
+
+
+@pytest.mark.parametrize("dtypes", [{}, {"b": "float32"}, {"b": "int64"}, {"b": "Float64"}])
+@pytest.mark.parametrize("columns", ["dcba", "badc", "db"])
+@pytest.mark.parametrize("given", ["abcd", "cadb"])
+def test_the_frame_that_comes_back_converts_to_an_array_in_its_order(frame, dtypes, columns, given):
+    frame = frame.astype(dtypes)
+    Z = gs.MaxAbsScaler(columns=list(columns)).fit(frame).transform(frame[list(given)])
+    want = [frame[name] / (frame[name].max() if name in columns else 1) for name in "abcd"]
+    assert list(Z) == list("abcd")
+    assert_close(Z.to_numpy(float), np.array(want, float).T, 1e-6)

@@ -76,6 +76,9 @@ class PandasTable(Table):
 
         whole, (places, matrix) = self.native, new[0]
         if len(new) == 1 and _are_numpy([self._dtypes[place] for place in places]):
+            if list(places) != sorted(places):
+                # pandas takes a frame's only block to be in the columns' order, without looking.
+                places, matrix = sorted(places), matrix[:, np.argsort(places)]
             # With no arguments this is pandas' cheapest copy that later edits cannot reach through.
             frame = whole.assign()
             frame.isetitem(places, matrix)
