@@ -20,7 +20,7 @@ _KEYS = ("format", "version", *_UNFITTED_KEYS, "backend", "features", "fitted")
 _NAME_LISTS = {"names": "feature_names_in_", "frame_columns": "_frame_columns"}
 
 
-def _exported_scalers() -> dict[str, type[Transformer]]:
+def _exported_scalers() -> dict[str, Any]:
     exports = {name: getattr(gpuscale, name) for name in gpuscale.__all__}
     return {
         name: kind
@@ -131,7 +131,7 @@ def _upgraded(kind: type[Transformer], document: Values, part: str, version: int
 
 def _rebuild_unfitted(document: Values, version: int) -> Transformer:
     kinds = _exported_scalers()
-    kind = kinds[_choice(document, "scaler", list(kinds))]
+    kind: type[Transformer] = kinds[_choice(document, "scaler", list(kinds))]
     parameters = _upgraded(kind, document, "parameters", version)
     for name, value in parameters.items():
         if isinstance(value, list) and tuple in kind._parameter_constraints.get(name, ()):

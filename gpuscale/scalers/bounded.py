@@ -48,7 +48,7 @@ class BoundedScaler(Scaler):
 
     def _clip_range(self) -> tuple[float, float]:
         clip: Any = self.clip
-        ends = clip if isinstance(clip, tuple | list) else (-clip, clip)
+        ends = clip if isinstance(clip, tuple | list) else (-float(clip), clip)
         if (
             len(ends) != 2
             or not all(isinstance(end, Real) for end in ends)

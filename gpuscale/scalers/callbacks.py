@@ -16,10 +16,8 @@ class CallsBack(CallbackSupportMixin):
     ) -> None:
         """`metadata` has the public method's `sample_weight`, and what it got for callbacks."""
         # From scikit-learn 1.10 on, callbacks request their metadata and the estimator routes it.
-        if get_config()["enable_metadata_routing"] and isinstance(
-            self.get_metadata_routing(),  # type: ignore[attr-defined]
-            MetadataRouter,
-        ):
+        routing = get_config()["enable_metadata_routing"] and self.get_metadata_routing()
+        if isinstance(routing, MetadataRouter):
             routed = process_routing(self, method, **metadata)["callback"]
             at_begin, at_end = routed["on_fit_task_begin"], routed["on_fit_task_end"]
         elif unknown := sorted(metadata.keys() - {"sample_weight"}):

@@ -106,7 +106,7 @@ class MinMaxScaler(IncrementalScaler):
         self.channel_axis = channel_axis
         self.columns = columns
 
-    partial_fit = _UnlessPercentiles(IncrementalScaler.partial_fit)  # type: ignore[assignment]
+    partial_fit = _UnlessPercentiles(IncrementalScaler.partial_fit)
 
     @property
     def _fit_cost(self) -> Cost:  # type: ignore[override]

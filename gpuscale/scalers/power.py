@@ -212,7 +212,7 @@ class PowerTransformer(BoundedScaler):
             return math.sqrt(self._rows_seen) + 1
         steepest = abs(rates(self.lambdas_, _SIDES[self.method])).max(axis=0)
         with np.errstate(all="ignore"):
-            return float(rise(steepest, self._largest_log).max())
+            return float(rise(steepest, np.asarray(self._largest_log)).max())
 
     def _unbounded_map(self) -> Power:
         curve = self._assigned_curve()

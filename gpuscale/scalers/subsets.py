@@ -59,7 +59,8 @@ def _positions(columns: Any, width: int, labels: Any) -> Counts:
 def _position(item: Any, width: int, place_of: dict[Any, int]) -> int:
     if isinstance(item, bool | np.bool_):
         raise ValueError("select takes no mask: pass np.flatnonzero(mask).")
-    position = int(item) % width if isinstance(item, Integral) and -width <= item < width else None
+    in_range = isinstance(item, Integral) and -width <= int(item) < width
+    position = int(item) % width if in_range else None
     named = place_of.get(item) if isinstance(item, str | Integral) else None
     if position is None and named is None:
         known = f"named {list(place_of)!r:.200}" if place_of else "known by position"
