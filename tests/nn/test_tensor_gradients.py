@@ -95,18 +95,21 @@ def test_tracing_is_refused(x):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     class Model(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
         def forward(self, x):
-            return function(x)
+            return self.function(x)
 
     scaler = gs.RobustScaler().fit(x)
-    for function in scaler.transform, scaler.inverse_transform, gs.scale, gs.normalize:  # noqa: B007
-        for trace in (
-            torch.jit.trace,
-            torch.export.export,
-            lambda model, args: make_fx(model)(*args),
-        ):
+    tracers = [torch.export.export, lambda model, args: make_fx(model)(*args)]
+    if hasattr(torch.jit, "trace"):  # The newest torch has dropped it.
+        tracers.append(torch.jit.trace)
+    for function in scaler.transform, scaler.inverse_transform, gs.scale, gs.normalize:
+        for trace in tracers:
             with pytest.raises(RuntimeError, match=r"to_torch\(\)"):
-                trace(Model(), (x,))
+                trace(Model(function), (x,))
 
 
 def test_compiled_code_calls_the_scaler_itself(x):

@@ -189,12 +189,19 @@ def test_partial_fit_takes_a_series_but_no_bare_vector(kind, frame):
     assert_close(scaler.scale_, kind().fit(frame.b).scale_)
 
 
-@pytest.mark.parametrize("dtypes", [{}, {"b": "float32"}, {"b": "int64"}, {"b": "Float64"}])
-@pytest.mark.parametrize("columns", ["dcba", "badc", "db"])
+@pytest.mark.parametrize(
+    "dtypes", [{}, {"b": "float32"}, {"b": "int64"}, {"c": "int64"}, {"b": "Float64"}]
+)
+@pytest.mark.parametrize("columns", ["abcd", "dcba", "badc", "db", "dcb", "bcd"])
 @pytest.mark.parametrize("given", ["abcd", "cadb"])
 def test_the_frame_that_comes_back_converts_to_an_array_in_its_order(frame, dtypes, columns, given):
     frame = frame.astype(dtypes)
     Z = gs.MaxAbsScaler(columns=list(columns)).fit(frame).transform(frame[list(given)])
     want = [frame[name] / (frame[name].max() if name in columns else 1) for name in "abcd"]
     assert list(Z) == list("abcd")
-    assert_close(Z.to_numpy(float), np.array(want, float).T, 1e-6)
+    want = np.array(want, float).T
+    assert_close(Z.to_numpy(float), want, 1e-6)
+    assert_close(Z.drop(columns="a").to_numpy(float), want[:, 1:], 1e-6)
+    assert_close(Z.iloc[:, 1:].to_numpy(float), want[:, 1:], 1e-6)
+    del Z["a"]
+    assert_close(Z.to_numpy(float), want[:, 1:], 1e-6)

@@ -76,13 +76,16 @@ class PandasTable(Table):
 
         whole, (places, matrix) = self.native, new[0]
         if len(new) == 1 and _are_numpy([self._dtypes[place] for place in places]):
+            if len(places) < len(self.names):
+                # This is pandas' cheapest copy that later edits cannot reach through.
+                frame = whole.assign()
+                frame.isetitem(places, matrix)
+                return frame
+            # `isetitem` would leave one block in any order, which `to_numpy` takes as it is.
             if list(places) != sorted(places):
-                # pandas takes a frame's only block to be in the columns' order, without looking.
-                places, matrix = sorted(places), matrix[:, np.argsort(places)]
-            # With no arguments this is pandas' cheapest copy that later edits cannot reach through.
-            frame = whole.assign()
-            frame.isetitem(places, matrix)
-            return frame
+                matrix = matrix[:, np.argsort(places)]
+            frame = whole._constructor(matrix, index=whole.index, columns=whole.columns, copy=False)
+            return frame.__finalize__(whole)
         # Setting the columns one by one would take time for the whole width each.
         arrays = {place: self._like(place, values) for place, values in each_column(new)}
         kept = [place for place in range(len(self.names)) if place not in arrays]
