@@ -81,6 +81,10 @@ class Tally:
     """The least value beyond the edge, or inf."""
     collected: tuple[Collected, ...]
 
+    def may_hold_infinity(self) -> bool:
+        largest = np.maximum(-self.above[:, 0], self.below[:, -1]).max()
+        return bool(self.count[:, 0].any() or largest >= np.finfo(largest.dtype).max)
+
     def merge(self, other: "Tally") -> "Tally":
         pieces = self.collected + other.collected
         if len(pieces) > 1 and sum(len(piece.values) for piece in pieces[-2:]) < JOINED_VALUES:

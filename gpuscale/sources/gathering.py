@@ -59,6 +59,7 @@ class Gathered:
 
 def gathered_of(features: Counts, part: Part) -> Gathered:
     block = part.unweighted_block()
+    part.backend.extrema(block)  # Raises if a value is infinite.
     if isinstance(block, SparseBlock):
         places = np.full(block.shape[1], -1, np.int32)
         places[features] = np.arange(len(features))

@@ -1,6 +1,6 @@
-"""A first look at rows of unknown number: their extrema, their size, and a sample that merges."""
+"""A first look at rows of unknown number: how many they are, and a sample that merges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from gpuscale.backends.arrays import move
 from gpuscale.backends.cpu.tiles import float_for
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.sources.base import Part, affordable_rows, extrema_of
+from gpuscale.sources.pieces import row_count
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Counts, Floats
 
@@ -21,42 +22,55 @@ SELECTION_THINNING = 16
 class Reservoir:
     """Every row draws a random ticket; the sample is the rows with the lowest, in that order."""
 
-    extrema: Extrema
+    rows: int
     stored: Counts
     """How many values each column stores: fewer than its rows in sparse data."""
+    extrema: Extrema | None
     capacity: int
     tickets: Floats
-    sample: np.ndarray
-    """(rows, features), float32 if that holds every part's dtype and float64 otherwise."""
+    pieces: tuple[np.ndarray, ...]
+    """(rows, features) for the tickets, as float32 if that holds their dtype and else float64."""
 
     @property
-    def is_whole(self) -> bool:
-        return len(self.sample) == self.extrema.rows
+    def sample(self) -> np.ndarray:
+        """The one piece of a reservoir that is `trimmed`."""
+        (sample,) = self.pieces
+        return sample
+
+    def trimmed(self) -> "Reservoir":
+        lowest = np.argsort(self.tickets, kind="stable")[: self.capacity]
+        sample = np.concatenate(self.pieces).take(lowest, axis=0)
+        return replace(self, tickets=self.tickets[lowest], pieces=(sample,))
 
     def merge(self, other: "Reservoir") -> "Reservoir":
-        tickets = np.concatenate([self.tickets, other.tickets])
-        lowest = np.argsort(tickets, kind="stable")[: self.capacity]
-        sample = np.concatenate([self.sample, other.sample]).take(lowest, axis=0)
-        extrema, stored = self.extrema.merge(other.extrema), self.stored + other.stored
-        return Reservoir(extrema, stored, self.capacity, tickets[lowest], sample)
+        both = Reservoir(
+            self.rows + other.rows,
+            self.stored + other.stored,
+            self.extrema and other.extrema and self.extrema.merge(other.extrema),
+            self.capacity,
+            np.concatenate([self.tickets, other.tickets]),
+            self.pieces + other.pieces,
+        )
+        # Trimming copies the whole sample, so it waits until there is much to drop.
+        return both.trimmed() if len(both.tickets) > 1.5 * self.capacity else both
 
 
-def reservoir_of(rows: int | None, part: Part) -> Reservoir:
-    """`rows` is the size of the sample, or None for the size that selection wants."""
-    extrema, block = extrema_of(part), part.block
-    features = block.shape[1]
-    if rows:
-        capacity, offered = affordable_rows(rows, features), extrema.rows
+def reservoir_of(size: int | None, part: Part) -> Reservoir:
+    """A sample of `size` rows with the extrema, or for None only selection's sample."""
+    block = part.unweighted_block()
+    is_sparse, features = isinstance(block, SparseBlock), block.shape[1]
+    rows = block.shape[0] if is_sparse else row_count(block)
+    if size:
+        extrema, capacity, offered = extrema_of(part), affordable_rows(size, features), rows
     else:
-        capacity = min(SELECTION_ROWS, max(SELECTION_VALUES // features, 1))
-        offered = -(-extrema.rows // SELECTION_THINNING)
+        extrema, capacity = None, min(SELECTION_ROWS, max(SELECTION_VALUES // features, 1))
+        offered = -(-rows // SELECTION_THINNING)
     drawn = min(capacity, offered)
     random = np.random.default_rng(part.position)
     # The lowest of n exponential tickets have exponential gaps, so the rest need not be drawn.
-    tickets = np.cumsum(random.exponential(size=drawn) / (extrema.rows - np.arange(drawn)))
-    chosen = random.choice(extrema.rows, drawn, replace=False)
+    tickets = np.cumsum(random.exponential(size=drawn) / (rows - np.arange(drawn)))
+    chosen = random.choice(rows, drawn, replace=False)
     sample = move(part.backend.take_rows(block, chosen), None).reshape(drawn, features)
-    is_sparse = isinstance(block, SparseBlock)
-    stored = block.column_lengths() if is_sparse else np.full(features, extrema.rows)
+    stored = block.column_lengths() if is_sparse else np.full(features, rows)
     sample = sample.astype(float_for(sample.dtype), copy=False)
-    return Reservoir(extrema, stored, capacity, tickets, sample)
+    return Reservoir(rows, stored, extrema, capacity, tickets, (sample,))

@@ -12,7 +12,7 @@ from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.selection.driver import LEVEL_BYTES, Reader, select
 from gpuscale.selection.tally import Query, Tally
-from gpuscale.sources.base import Part, S, Source
+from gpuscale.sources.base import Part, S, Source, extrema_of
 from gpuscale.sources.gathering import Gathered, gathered_of
 from gpuscale.sources.memory import MemorySource
 from gpuscale.sources.reservoir import Reservoir, reservoir_of
@@ -39,7 +39,10 @@ def merged(*summaries: S | None) -> S | None:
 
 
 def tally_of(query: Query, part: Part) -> Tally:
-    return part.backend.tally(part.unweighted_block(), query)
+    tally = part.backend.tally(part.unweighted_block(), query)
+    if tally.may_hold_infinity():
+        extrema_of(part)  # Raises if a value is infinite.
+    return tally
 
 
 def _groups(features: Counts, sizes: Counts, budget: int) -> list[Counts]:
@@ -66,26 +69,26 @@ class StreamedSource(Source):
         """Where the rows could differ from one pass to the next, make a pass to see that."""
 
     def _first_look(self) -> Reservoir:
-        self._reservoir = self._reservoir or self.reduce(partial(reservoir_of, None))
+        self._reservoir = self._reservoir or self.reduce(partial(reservoir_of, None)).trimmed()
         return self._reservoir
 
     def rows(self) -> int:
-        return self._first_look().extrema.rows
+        return self._first_look().rows
 
     def extrema(self) -> Extrema:
-        return self._reservoir.extrema if self._reservoir else super().extrema()
+        return (self._reservoir and self._reservoir.extrema) or super().extrema()
 
     def extrema_and_sample(self, rows: int) -> tuple[Extrema, Source]:
-        reservoir = self._reservoir = self.reduce(partial(reservoir_of, rows))
-        if reservoir.is_whole:
+        reservoir = self._reservoir = self.reduce(partial(reservoir_of, rows)).trimmed()
+        if len(reservoir.sample) == reservoir.rows:
             # Data that would be refused at full size is refused in a small trial too.
             self._require_repeatable()
-        return reservoir.extrema, self._in_memory(reservoir.sample[:, :, None])
+        return self.extrema(), self._in_memory(reservoir.sample[:, :, None])
 
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
         """Each column is gathered whole or selected from, as many at once as the budget allows."""
         reservoir = self._first_look()
-        rows, sample = reservoir.extrema.rows, reservoir.sample
+        rows, sample = reservoir.rows, reservoir.sample
         is_sparse = (reservoir.stored < rows).any()
         to_gather = reservoir.stored * sample.itemsize * (SPARSE_COPIES if is_sparse else 1)
         to_select = np.full_like(to_gather, LEVEL_BYTES * len(levels.numerators))

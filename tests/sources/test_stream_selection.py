@@ -17,6 +17,7 @@ from gpuscale.backends.dispatch import backend_for
 from gpuscale.backends.sparse.backend import SparseBackend
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.backends.sparse.host import HostSparseBackend
+from gpuscale.errors import BadColumnError
 from gpuscale.sources import streamed
 from gpuscale.sources.base import Part
 from gpuscale.sources.pieces import cut
@@ -173,6 +174,18 @@ def test_gathered_columns_of_mixed_dtypes_are_exact(device, centered, working_me
         found = source.quantiles(MANY, center)
     assert_array_equal(found, by_sorting(abs(X - center) if centered else X, MANY))
     assert source.passes == (2 if working_memory == 1024 else 3)
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf])
+@pytest.mark.parametrize("levels", [QUARTILES, MANY], ids=["few", "many"])
+@pytest.mark.parametrize("gathers", [True, False])
+def test_infinity_names_its_column(device, gathers, levels, bad, request):
+    if not gathers:
+        request.getfixturevalue("never_gathered")
+    X = np.random.default_rng(0).normal(size=(3000, 3))
+    X[:1500, 1] = bad
+    with pytest.raises(BadColumnError, match="infinity in column 1"):
+        split(X, gpu=0 if device == "cuda" else None).quantiles(levels)
 
 
 def test_few_levels_of_long_columns_take_a_sample_and_one_pass_each():

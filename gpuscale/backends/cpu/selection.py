@@ -90,8 +90,7 @@ def select_in_passes(
 ) -> Floats:
     def read(query: Query) -> Tally:
         found = tally(block, query)
-        largest = np.maximum(-found.above[:, 0], found.below[:, -1]).max()
-        if found.count[:, 0].any() or largest >= np.finfo(largest.dtype).max:
+        if found.may_hold_infinity():
             extrema(block)  # Raises if a value is infinite.
         return found
 
