@@ -1,5 +1,6 @@
 """The two precisions that arithmetic runs in, and numbers kept as a high and a low part."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,15 @@ def fits_float32(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize <= 2 or dtype == FLOAT32
 
 
+@cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """`dtype.name`, which NumPy works out in Python each time: half the cost of mapping a row."""
+    return dtype.name
+
+
 def split(value: Floats, low: Floats | float, precision: np.dtype[Any]) -> tuple[Floats, Floats]:
     """`value + low` as two numbers of the given precision, to subtract one after the other."""
-    high = value.astype(precision).astype(FLOAT64)
+    high = value.astype(precision, copy=False).astype(FLOAT64, copy=False)
     return high, (value - high) + low
 
 

@@ -13,6 +13,7 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.maps import Affine, Asinh, Log, Power, Quantile
 from gpuscale.maps.quantile import NORMAL_LIMIT, NORMAL_TAIL
+from gpuscale.maps.ragged import RaggedQuantile
 from gpuscale.scalers.power import PowerTransformer
 from tests import scripts
 from tests.cuda.maps import MAPS, values_for
@@ -59,7 +60,8 @@ def test_headers_number_the_rows_as_the_tables_do():
     examples = {type(map): map for map in (MAPS[name](2) for name in POINTWISE)}
     assert examples.keys() == kinds
     headers = {map.header: map for map in examples.values()}
-    for header, map in {**headers, "maps/quantile.cuh": MAPS["uniform"](2)}.items():
+    headers["maps/quantile.cuh"] = RaggedQuantile(np.zeros((2, 1)), levels=np.array([2]))
+    for header, map in headers.items():
         text = (scripts.ROOT / "kernels" / header).read_text()
         rows = re.findall(r"\w+", re.search(r"enum {(.*?)}", text, re.S)[1].removesuffix("ROWS "))
         assert [row.lower() for row in rows if row != "ROWS"] == list(map.table())

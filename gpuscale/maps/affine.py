@@ -37,11 +37,21 @@ class Affine(Pointwise):
 
     def float32_suffices(self) -> bool:
         # A large bias cancels where the output crosses zero.
-        unshrunk = abs(self.bias) <= 2 and not np.count_nonzero(self.shrink != 1)
+        unshrunk = abs(self.bias) <= 2 and not self._is_shrunk()
         return unshrunk and is_moderate(self.center, self.scale, self.span)
+
+    def _is_shrunk(self) -> bool:
+        differs = self.shrink != 1
+        return differs if isinstance(differs, bool) else bool(np.count_nonzero(differs))
 
     def keeps_zeros(self) -> bool:
         return not (self.bias or np.count_nonzero(abs(self.center) > 0))
+
+    def slope(self, table: Table) -> Array | None:
+        if self.soft_clip is not None or (self.clip is not None and not self.inverse):
+            return None
+        step = table["scale"] / table["shrink"]
+        return step / table["span"] if self.inverse else table["span"] / step
 
     def forward(self, ops: Ops, x: Array, table: Table) -> Array:
         shrink, center, low, scale, span, bias = _operands(ops, table, x)
@@ -54,7 +64,8 @@ class Affine(Pointwise):
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         ops, limits = Ops(np), np.finfo(precision)
         shrink, center, low, scale = self.shrink, self.center, self.center_low, self.scale
-        if np.count_nonzero(shrink != 1) or np.count_nonzero(abs(center) > _HUGE_CENTER):
+        farthest = np.fmax.reduce(abs(center), initial=abs(self.bias))
+        if self._is_shrunk() or farthest > _HUGE_CENTER:
             shrink, center, low, scale = _shrunk(ops, vars(self))
         center, low = split(center, low, precision)
         size = abs(scale)
@@ -72,7 +83,7 @@ class Affine(Pointwise):
             steps += [("divide", scale), ("multiply", span), ("add", bias)]
             gain = max(abs(self.span), 1) / np.fmin.reduce(size, initial=1)
         # A margin for the centre and the bias. Where they take up more, nothing is trusted.
-        reach = limits.max / 4 / gain - np.fmax.reduce(abs(self.center), initial=abs(self.bias))
+        reach = limits.max / 4 / gain - farthest
         return QuickForm(steps, -reach, reach, is_total=True)
 
 

@@ -33,6 +33,12 @@ class Map:
 
     inverse: bool = False
 
+    def __copy__(self) -> Self:
+        """Five times as fast as the default, which goes the way of a pickle."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
     def table(self) -> dict[str, Floats]:
         """The numbers that formulas and kernels read, and that a torch layer stores.
 
@@ -52,6 +58,10 @@ class Map:
     def for_widened(self, dtypes: Sequence[np.dtype[Any]]) -> Self:
         """The map for a block whose columns were widened from these dtypes; often itself."""
         return self
+
+    def slope(self, table: Table) -> Array | None:
+        """Each feature's dz/dx, from the table alone, if that is the same for every x."""
+        return None
 
     def float32_suffices(self) -> bool:
         """Whether float32 arithmetic meets the tolerance for float32 output."""

@@ -56,16 +56,18 @@ class Sweeps:
         """Each is a scalar or has an entry for every feature. Steps know them by position."""
         self._steps = []
         for operation, *given in form.steps:
+            neutral = _NEUTRAL.get(operation)
+            if neutral is not None and isinstance(given[0], float) and given[0] == neutral:
+                continue
             values = [_narrowed(operand, precision) for operand in given]
-            if operation not in _NEUTRAL or values[0].ndim or values[0] != _NEUTRAL[operation]:
+            if neutral is None or values[0].ndim or values[0].item() != neutral:
                 self._steps.append((self._function(operation), [*map(self._keep, values)]))
         if not self._steps:
             self._steps.append((ops.xp.multiply, [self._keep(np.ones((), precision))]))
         self._split = None if form.split is None else self._keep(_narrowed(form.split, precision))
         self._pinned = [self._keep(_narrowed(value, precision)) for value in form.pinned or ()]
-        self.lowest, self.highest = (
-            np.asarray(end, precision) for end in (form.lowest, form.highest)
-        )
+        self.lowest = np.asarray(form.lowest, precision)
+        self.highest = np.asarray(form.highest, precision)
 
     def _function(self, operation: Any) -> Callable[..., Array]:
         if not isinstance(operation, str):
@@ -129,6 +131,6 @@ def _narrowed(operand: Operand, precision: np.dtype[Any]) -> np.ndarray:
     values = np.asarray(operand, precision)
     if values.ndim == 2 and not np.count_nonzero(values[0] != values[-1]):
         values = values[0]
-    if values.ndim == 1 and not np.count_nonzero(values != values[0]):
+    if values.ndim == 1 and values[0] == values[-1] and not np.count_nonzero(values != values[0]):
         return values[0, ...]
     return values

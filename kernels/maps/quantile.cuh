@@ -6,7 +6,7 @@
 
 constexpr double NORMAL_TAIL = 1e-7, NORMAL_LIMIT = 5.199337582605575;
 
-enum { QUANTILES, LEVELS };
+enum { QUANTILES, LEVELS, STARTS };
 
 // A quantile as the search sees it. Forward, it is rounded as the input was, so that ties keep
 // their rank. One beyond the input's range equals no input, so it need only stay in order.
@@ -149,10 +149,16 @@ __device__ inline int levels_in(const Table& table) { return int(*table.rows[LEV
 template <class Formula, class Out, class In>
 __device__ inline Out rank_value(In x, const Table& table, i64 features, i64 column, int& flags) {
   constexpr i64 size = sizeof(double);
+  int levels = levels_in(table);
+  if (table.rows[STARTS]) {  // A `RaggedQuantile`, whose groups lie one below the other.
+    const i64 group = column / features;
+    levels = int(table.rows[LEVELS][group] + 0.5);
+    column += (i64(table.rows[STARTS][group] + 0.5) - group) * features;
+  }
   const TableColumn<i64> quantiles{(unsigned char*)table.rows[QUANTILES], column * size,
                                    features * size};
   typename Formula::Real values[1] = {convert<typename Formula::Real>(x)};
   Out results[1];
-  Formula(quantiles, levels_in(table)).template map<In>(values, results, flags);
+  Formula(quantiles, levels).template map<In>(values, results, flags);
   return results[0];
 }

@@ -11,7 +11,7 @@ from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu.mapping import StripMap, TiledMapper, extremes
 from gpuscale.backends.cpu.ops import NumpyOps, SweepOps
 from gpuscale.backends.cpu.tiles import HUGE_TILE, LANES, LARGE_TILE, LONG_RUN, Cut, Strip, spans
-from gpuscale.floats import FLOAT64
+from gpuscale.floats import FLOAT64, name_of
 from gpuscale.maps import Pointwise
 from gpuscale.maps.quick import Sweeps
 
@@ -29,9 +29,13 @@ class PointwiseMapper(TiledMapper):
         super().__init__(map, source, result, device)
         with np.errstate(all="ignore"):
             self.precision = map.precision(source, result)
-            form = map.quick_form(self.precision, source.name)
+            form = map.quick_form(self.precision, name_of(source))
             self.sweeps = sweeps = Sweeps(form, self.precision, SweepOps())
-        self.trusted_everywhere = float(sweeps.lowest.max()), float(sweeps.highest.min())
+        lowest, highest = sweeps.lowest, sweeps.highest
+        self.trusted_everywhere = (
+            float(lowest.max() if lowest.ndim else lowest),
+            float(highest.min() if highest.ndim else highest),
+        )
         self._untiled = [each[:, None] if each.ndim else each for each in sweeps.operands]
 
     @cached_property
