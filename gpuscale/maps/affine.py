@@ -64,13 +64,16 @@ class Affine(Pointwise):
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         ops, limits = Ops(np), np.finfo(precision)
         shrink, center, low, scale = self.shrink, self.center, self.center_low, self.scale
+        if not np.count_nonzero(center):
+            center = np.zeros(1)  # Sparse data has no centre, and may have millions of features.
         farthest = np.fmax.reduce(abs(center), initial=abs(self.bias))
         if self._is_shrunk() or farthest > _HUGE_CENTER:
             shrink, center, low, scale = _shrunk(ops, vars(self))
         center, low = split(center, low, precision)
         size = abs(scale)
         # Subtracting the low part is a whole sweep: not worth it for less than a rounding of 1.
-        low = low * (abs(low) > size * (limits.eps / abs(self.span)))
+        if np.count_nonzero(low):
+            low = low * (abs(low) > size * (limits.eps / abs(self.span)))
         span, bias = self.span, self.bias
         if bias:
             span, bias = _output_range(ops, np.float64(span), np.float64(bias), precision)
