@@ -51,7 +51,7 @@ class SparseRule:
 class InputOptions:
     """The scaler's settings that bear on how its input is read. It pickles.
 
-    It is never edited. Freezing it would make it five times slower to build, on every fit.
+    It is never edited. It is not frozen only because that would slow down every small fit.
     """
 
     estimator: str
@@ -119,9 +119,9 @@ class Data(ABC):
         """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
         return _NO_SCOPE
 
-    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any | None:
+    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
         """For lazy data, the result of `apply` as a frame that is still lazy."""
-        return None
+        raise TypeError("This input cannot become a frame: use set_output(transform='default').")
 
     def suspect_integers(self) -> Suspects:
         """Witnesses of the columns that are coarse, or empty, in these rows."""

@@ -5,11 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import gpuscale as gs
 from gpuscale.backends import dispatch
 from gpuscale.backends.dispatch import Threshold
 from gpuscale.costs import Cost
+from gpuscale.inputs import tensors
 from tests.scalers.oracles import assert_close, skewed, truth
 from tests.scripts import output_of
 
@@ -119,3 +121,22 @@ def test_show_config_names_the_gpu_and_the_rules(cupy, capsys):
     report = capsys.readouterr().out
     assert cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() in report
     assert all(cost.value in report for cost in Cost)
+
+
+def test_sparse_host_data_and_other_libraries_leave_nothing_in_cupys_pool(cupy, monkeypatch):
+    monkeypatch.setattr(tensors, "OWN_POOL_BYTES", 0)
+    on_gpu, pool = cupy.asarray(X), cupy.cuda.MemoryPool()
+    foreign = type("Foreign", (), {"__cuda_array_interface__": on_gpu.__cuda_array_interface__})()
+    with cupy.cuda.using_allocator(pool.malloc):
+        for data in scipy.sparse.csr_array(X), foreign:
+            gs.RobustScaler(with_centering=False, device="cuda").fit_transform(data)
+        assert pool.total_bytes() == 0
+        gs.RobustScaler().fit_transform(on_gpu)
+        assert pool.total_bytes() > 0
+
+
+def test_the_install_hint_suits_a_card_that_cuda_13_cannot_compile_for(cupy, monkeypatch):
+    monkeypatch.setattr(cupy, "RawKernel", failing)
+    with pytest.raises(RuntimeError, match=r"gpuscale\[cuda12\]") as raised:
+        gs.MinMaxScaler(device="cuda").fit(X)
+    assert "cuda13" not in str(raised.value)
