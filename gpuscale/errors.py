@@ -5,6 +5,9 @@ import warnings
 from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
+# Once torch's compiler is loaded, its wrapper stands between the user's line and ours.
+_INNER_MODULES = ("gpuscale.", "torch._dynamo.")
+
 
 @dataclass(eq=False)
 class BadColumnError(ValueError):
@@ -35,7 +38,7 @@ class BadColumnError(ValueError):
 def warn(message: str) -> None:
     """A `UserWarning` that points at the nearest line outside this package."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("gpuscale."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_INNER_MODULES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
 

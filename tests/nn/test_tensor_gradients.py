@@ -125,3 +125,10 @@ def test_compiled_code_calls_the_scaler_itself(x):
         scaler.fit(batch + 5)
     with pytest.raises(RuntimeError, match=r"to_torch\(\)"):
         torch.compile(lambda x: scaler.transform(x), backend="eager", fullgraph=True)(x)
+
+
+def test_a_warning_names_the_callers_line_with_the_compiler_loaded():
+    pytest.importorskip("torch._dynamo")
+    with pytest.warns(UserWarning, match="overflow") as seen:
+        gs.minmax_scale(np.float16([0, 1]), (0, 1e6))
+    assert [warning.filename for warning in seen] == [__file__]
