@@ -15,6 +15,7 @@ from gpuscale.functions import (
     scale,
 )
 from gpuscale.interop.from_sklearn import from_sklearn
+from gpuscale.interop.to_torch import to_torch
 from gpuscale.io.files import load
 from gpuscale.scalers.asinh import AsinhTransformer
 from gpuscale.scalers.log import LogTransformer
@@ -52,4 +53,5 @@ __all__ = [
     "robust_scale",
     "scale",
     "show_config",
+    "to_torch",
 ]

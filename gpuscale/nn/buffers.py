@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,8 @@ class Float64Buffers(torch.nn.Module):
         earlier = dict(self._buffers)
         self._buffers.clear()
         for name, value in values.items():
-            new, old = torch.tensor(value, dtype=torch.float64, device=device), earlier.get(name)
+            new = torch.from_numpy(np.array(value, np.float64, order="C")).to(device)
+            old = earlier.get(name)
             fits = old is not None and _kind_of(old) == _kind_of(new)
             self.register_buffer(name, earlier[name].copy_(new) if fits else new)
         self.was_emptied = False

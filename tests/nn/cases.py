@@ -1,5 +1,6 @@
 """The scalers, data and comparisons that the tensor and layer tests share."""
 
+import io
 from functools import partial
 
 import numpy as np
@@ -78,6 +79,31 @@ class Each(torch.nn.Module):
 
     def forward(self, *inputs):
         return tuple(layer(x) for layer, x in zip(self.layers, inputs, strict=True))
+
+
+def reloaded(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file)
+
+
+def onnx_of(model, inputs, folder):
+    """The path of the model, exported for any batch."""
+    pytest.importorskip("onnxscript")
+    examples, path = tuple(x[:5].clone() for x in inputs), folder / "model.onnx"
+    shapes = ({0: torch.export.Dim.DYNAMIC},) * len(inputs)
+    shapes = (shapes,) if isinstance(model, Each) else shapes
+    torch.onnx.export(model.eval(), examples, path, dynamic_shapes=shapes, dynamo=True)
+    return path
+
+
+def run_onnx(path, inputs):
+    session = pytest.importorskip("onnxruntime").InferenceSession(
+        path, providers=["CPUExecutionProvider"]
+    )
+    names = [entry.name for entry in session.get_inputs()]
+    return session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
 
 
 _STEPS = np.array([1.0, 2, 4, 7, 11, 19])

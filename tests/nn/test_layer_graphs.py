@@ -11,6 +11,8 @@ from tests.nn.cases import (
     Each,
     assert_matches,
     fitted,
+    onnx_of,
+    run_onnx,
     skewed,
 )
 
@@ -48,14 +50,6 @@ def side_by_side(cases, dtype, make=hard_case):
             assert_matches(torch.as_tensor(z), method(x), name)
 
     return Each(layers).eval(), inputs, check
-
-
-def run_onnx(path, inputs):
-    session = pytest.importorskip("onnxruntime").InferenceSession(
-        path, providers=["CPUExecutionProvider"]
-    )
-    names = [entry.name for entry in session.get_inputs()]
-    return session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
 
 
 def test_every_layer_compiles_to_one_graph_for_any_batch():
@@ -101,9 +95,6 @@ def test_inductor_keeps_the_precision():
 )
 def test_onnx_runtime_matches_for_any_batch(dtype, cases, tmp_path):
     model, inputs, check = side_by_side(cases, dtype)
-    batch = {0: torch.export.Dim.DYNAMIC}
-    examples = tuple(x[:5].clone() for x in inputs)
-    path = tmp_path / "layers.onnx"
-    torch.onnx.export(model, examples, path, dynamic_shapes=((batch,) * len(inputs),))
+    path = onnx_of(model, inputs, tmp_path)
     for some in (inputs, [x[:1] for x in inputs]):
         check(run_onnx(path, some), some)

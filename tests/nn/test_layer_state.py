@@ -1,22 +1,22 @@
 """A layer's statistics through checkpoints, casts, moves, copies and other processes."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
 
 import gpuscale as gs
-from tests.nn.cases import SCALERS, assert_matches, both_directions, every_kind, fitted, skewed
+from tests.nn.cases import (
+    SCALERS,
+    assert_matches,
+    both_directions,
+    every_kind,
+    fitted,
+    reloaded,
+    skewed,
+)
 from tests.scripts import output_of
-
-
-def reloaded(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file)
 
 
 @both_directions

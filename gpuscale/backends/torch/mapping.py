@@ -21,6 +21,11 @@ _NAMES = {dtype: numpy_dtype.name for dtype, numpy_dtype in NUMPY_DTYPES.items()
 _FIT_FLOAT32 = tuple(dtype for dtype, each in NUMPY_DTYPES.items() if fits_float32(each))
 
 
+def holding_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """Float32 if it holds every value of both dtypes, and else float64."""
+    return torch.float32 if source in _FIT_FLOAT32 and result in _FIT_FLOAT32 else torch.float64
+
+
 def precision_of(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dtype:
     """The narrowest dtype in which the careful formula meets the tolerance, for these values."""
     if map.inverse and map.cost is not Cost.LIGHT:
@@ -31,9 +36,8 @@ def precision_of(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dt
 
 def precision_for_any_values(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dtype:
     """For a graph whose table may change. Ranks and norms alone suit float32 at any values."""
-    is_narrow = source in _FIT_FLOAT32 and result in _FIT_FLOAT32
-    suffices = is_narrow and map.family != "pointwise" and not map.inverse
-    return torch.float32 if suffices else torch.float64
+    may_need_float64 = map.family == "pointwise" or map.inverse
+    return torch.float64 if may_need_float64 else holding_dtype(source, result)
 
 
 def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) -> Tensor:
