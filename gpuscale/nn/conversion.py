@@ -11,6 +11,7 @@ import gpuscale
 from gpuscale.interop.from_sklearn import from_sklearn
 from gpuscale.nn.base import ScalingModule
 from gpuscale.nn.composite import Branch, ColumnsLayer, PipelineLayer
+from gpuscale.private_apis import input_positions
 from gpuscale.scalers.base import Scaler, Transformer
 
 
@@ -61,7 +62,7 @@ def _columns_layer(whole: Any, invert: bool, path: tuple[str, ...]) -> ColumnsLa
     steps = {name: step for name, step, _ in whole.transformers} | {"remainder": whole.remainder}
     steps |= {name: step for name, step, _ in getattr(whole, "transformers_", ())}
     is_fitted = hasattr(whole, "transformers_")
-    positions = whole._transformer_to_input_indices if is_fitted else {}
+    positions = input_positions(whole) if is_fitted else {}
     branches, readers = [], dict[int, list[str]]()
     for name, step in steps.items():
         if isinstance(step, str) and step == "drop":

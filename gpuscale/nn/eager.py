@@ -1,15 +1,16 @@
-"""Calls that record nothing: the quickest way to map tensors of one shape, layout and dtype."""
+"""Calls that no tracer sees: the quickest way to map tensors of one shape, layout and dtype."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias
+from functools import cache, partial
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpuscale.backends.cpu.backend import CpuBackend
+from gpuscale.backends.torch import mapping
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, host_view
 from gpuscale.backends.torch.sweeps import quick_route
 from gpuscale.inputs.base import InputOptions
@@ -33,46 +34,60 @@ class EagerCalls:
     def __init__(self, map: Map, buffers: Mapping[str, Tensor], table: list[str]) -> None:
         self.plans: dict[Any, Plan | None] = {}
         # While these aliases live, no other tensor can turn up at the same address.
-        held = {name: buffer.detach() for name, buffer in buffers.items()}
+        self._held = held = {name: buffer.detach() for name, buffer in buffers.items()}
         self._addresses = [_address_of(buffer) for buffer in held.values()]
-        self._table, device = [held[name] for name in table], held["n_features"].device
-        self._is_readable = all(b.is_contiguous() and b.device == device for b in held.values())
-        self._held, self._views, self._content = held, [], b""
-        self._streams, self.map = Streams(held["n_features"].get_device(), self._table), map
-        if self._is_readable and held["n_features"].is_cpu:
-            rows = {name: buffer.numpy() for name, buffer in held.items()}
-            self._views = [memoryview(row) for row in rows.values()]
-            self._content = b"".join(self._views)
-            self.map = state.decode({name: row.copy() for name, row in rows.items()}, map.inverse)
-
-    def reads(self, buffers: Any) -> bool:
-        return (
-            list(map(_address_of, buffers)) == self._addresses
-            and b"".join(self._views) == self._content
+        self._table, first = {name: held[name] for name in table}, held["n_features"]
+        self._is_readable = all(
+            b.is_contiguous() and b.device == first.device for b in held.values()
         )
+        self.streams, self.map = Streams(first.get_device(), self._table.values()), map
+        self._views: list[memoryview] = []
+        if self._is_readable and first.is_cpu:
+            rows = {name: buffer.numpy() for name, buffer in held.items()}
+            # An inverse looks its quantiles up where they lie, and derives nothing from them.
+            watched = [name for name in table if not (map.inverse and name == "quantiles")]
+            self._views = [rows[name].data for name in watched]
+            self.map = state.decode(rows | {k: rows[k].copy() for k in watched}, map.inverse)
+        self._contents = [bytes(view) for view in self._views]
 
-    def finish_reads(self) -> None:
-        self._streams.finish_reads()
+    def reads(self, buffers: Iterable[Tensor]) -> bool:
+        is_in_place = [*map(_address_of, buffers)] == self._addresses
+        # `startswith` is the one comparison of bytes that copies nothing and runs at memory speed.
+        return is_in_place and all(map(bytes.startswith, self._contents, self._views))
 
-    def plan(self, x: Tensor, axis: int, result: torch.dtype) -> Plan | None:
-        """None where only torch's own operators can serve."""
+    def plan(self, needs_gradient: bool, x: Tensor, axis: int, result: torch.dtype) -> Plan | None:
+        """None where only torch's own operators, over the buffers themselves, can serve."""
         if not (self._is_readable and x.numel() and (x.is_cpu or can_prepare_kernels(x))):
             return None
+        map, table = self.map, self._table
+        if needs_gradient and map.slope(table) is None:
+            is_fixed = x.is_cpu and map.family != "lookup"
+            return mapping.frozen(map, x, axis, result) if is_fixed else None
         options = InputOptions("ScalerLayer", "auto", axis)
-        return (self._on_cpu if x.is_cpu else self._on_gpu)(x, options, result)
+        plan = (self._on_cpu if x.is_cpu else self._on_gpu)(x, options, result)
+        if not needs_gradient:
+            return plan
+        shape, dtype = (-1, *[1] * (x.ndim - 1 - axis)), mapping.holding_dtype(x.dtype, result)
+
+        def slope() -> Tensor:
+            return cast(Tensor, map.slope(table)).to(dtype).view(shape)
+
+        current = cache(slope) if x.is_cpu else slope
+        return lambda x: _Linear.apply(x, plan, current())
 
     def _on_cpu(self, x: Tensor, options: InputOptions, result: torch.dtype) -> Plan:
         data = TorchTensor(x, options, result)
         order, shape, allocate = data.order, data.block_shape, _allocator(x, data.order, result)
-        dtypes, map = (NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result]), self.map
+        job = self.map, NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], None
+        mapper = cache(lambda: CpuBackend().prepare(*job))
 
         def by_numpy(x: Tensor) -> Tensor:
             out = allocate(x)
-            blocks = (host_view(t).transpose(order).reshape(shape) for t in (x.detach(), out))
-            CpuBackend().prepare(map, *dtypes, None)(*blocks, check=False)
+            block = host_view(x.detach()).transpose(order).reshape(shape)
+            mapper()(block, host_view(out).transpose(order).reshape(shape), False)
             return out
 
-        return quick_route(map, x, data.axis, result, by_numpy)
+        return quick_route(self.map, x, data.axis, result, by_numpy)
 
     def _on_gpu(self, x: Tensor, options: InputOptions, result: torch.dtype) -> Plan:
         from gpuscale.backends.cuda.map_kernels import KERNELS
@@ -81,10 +96,11 @@ class EagerCalls:
         map: Any = self.map
         if map.family == "lookup":
             # The launch must suit whatever the buffers come to hold: every row, and any size.
-            map = replace(map, quantiles=np.broadcast_to(1e300, self._table[0].shape))
-        data, gpu, stream = TorchTensor(x, options, result), x.get_device(), self._streams.current
+            map = replace(map, quantiles=np.broadcast_to(1e300, self._table["quantiles"].shape))
+        data, gpu, stream = TorchTensor(x, options, result), x.get_device(), self.streams.current
         shape, allocate = data.block_shape, _allocator(x, data.order, result)
-        job = NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu, [t.data_ptr() for t in self._table]
+        addresses = [row.data_ptr() for row in self._table.values()]
+        job = NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu, addresses
         with data.scope():
             kernels = KERNELS[map.family](map, *job)
             launch = kernels.contiguous(shape) if x.permute(data.order).is_contiguous() else None
@@ -112,6 +128,19 @@ class EagerCalls:
             return out
 
         return dense
+
+
+class _Linear(torch.autograd.Function):
+    """A plan whose slope is the same for every x, so that it need not be recorded step by step."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, plan: Plan, slope: Tensor) -> Tensor:
+        context.slope = slope
+        return plan(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.slope, None, None
 
 
 def _allocator(x: Tensor, order: list[int], result: torch.dtype) -> Plan:

@@ -76,26 +76,40 @@ class ScalerLayer(ScalingModule):
         """`dtype` overrides that of the output."""
         statistics = self._modules[self.scaler_name]
         buffers = statistics._buffers.values()
-        if is_untraced(x) and not (
-            torch.is_grad_enabled() and (x.requires_grad or any(map(_requires_grad, buffers)))
-        ):
+        records = torch.is_grad_enabled()
+        if is_untraced(x) and not (records and any(map(_requires_grad, buffers))):
             eager = statistics.eager
             if eager is None or not eager.reads(buffers):
-                eager = statistics.eager = self._start_eager_calls(statistics, x)
+                eager = self._start_eager_calls(statistics, x)
             autocast = self.invert and x.dtype in HALVES and is_autocast(x)
-            key = (x.shape, x.stride(), x.dtype, x.device, dtype, autocast)
+            needs_gradient = records and x.requires_grad
+            key = (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.device,
+                dtype,
+                self._half,
+                autocast,
+                needs_gradient,
+            )
             plan: Plan | None = eager.plans.get(key)
             if plan is None:
                 if len(eager.plans) >= MOST_PLANS:
                     eager.plans.clear()
-                plan = eager.plans[key] = self._plan(statistics, x, dtype, eager)
+                make = partial(eager.plan, needs_gradient)
+                plan = eager.plans[key] = self._plan(statistics, x, dtype, make)
             if plan is not None:
                 return plan(x.resolve_neg() if x.is_neg() else x)
-        return self._plan(statistics, x, dtype, None)(x)
+        return self._plan(statistics, x, dtype, partial(_by_operators, statistics))(x)
 
     def _start_eager_calls(self, statistics: Statistics, x: Tensor) -> EagerCalls:
         self._check(statistics, x)
-        return EagerCalls(statistics.map, statistics._buffers, list(statistics.table()))
+        eager = EagerCalls(statistics.map, statistics._buffers, list(statistics.table()))
+        if (earlier := statistics.eager) and earlier.streams.gpu == eager.streams.gpu:
+            eager.streams.used |= earlier.streams.used  # After `functional_call`, say.
+        statistics.eager = eager
+        return eager
 
     def _check(self, statistics: Statistics, x: Tensor) -> None:
         if statistics.map is None:
@@ -103,14 +117,11 @@ class ScalerLayer(ScalingModule):
         if statistics.width:
             self._require_values(statistics, x)
 
-    def _plan(
-        self, statistics: Statistics, x: Tensor, dtype: torch.dtype | None, eager: EagerCalls | None
-    ) -> Any:
-        """Check a call, and give the function for it. Only with `eager` may that be None."""
+    def _plan(self, statistics: Statistics, x: Tensor, dtype: torch.dtype | None, make: Any) -> Any:
+        """Check a call, and give the function for it. That is None if `make` gives None."""
         result = dtype or self._result_dtype(x)
         self._check(statistics, x)
         width, frame = statistics.width, statistics.shapes.get("column_order", (0,))[0]
-        make = partial(_by_operators, statistics) if eager is None else eager.plan
         if self.invert and width == 1 and not frame and x.ndim != 1:
             plan = make(x.reshape(-1), 1, result)
             return plan and (lambda x: plan(x.reshape(-1)).reshape(x.shape))
@@ -158,8 +169,7 @@ def _by_operators(statistics: Statistics, x: Tensor, axis: int, result: torch.dt
     """The careful formula over the buffers, for autograd, compilers and exporters."""
     map, table = statistics.map, statistics.table()
     if torch.onnx.is_in_onnx_export() and (rows := statistics.rows_for_onnx):
-        map = state.decode(rows, map.inverse)
-        return lambda x: mapping.apply_frozen(map, x, axis, result)
+        return mapping.frozen(state.decode(rows, map.inverse), x, axis, result)
     # Copies, since DistributedDataParallel rewrites buffers that a backward pass may still need.
     table = {name: row.to(x.device, copy=True) for name, row in table.items()}
     precision = mapping.precision_for_any_values(map, x.dtype, result)

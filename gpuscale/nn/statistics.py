@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from gpuscale.backends.torch.constants import outside_the_trace
 from gpuscale.maps import Map
 from gpuscale.nn import state
 from gpuscale.nn.buffers import Float64Buffers
@@ -31,7 +32,7 @@ class Statistics(Float64Buffers):
 
     def _adopt(self, rows: state.Rows, device: torch.device | None = None) -> None:
         if self.eager is not None:
-            self.eager.finish_reads()
+            self.eager.streams.finish_reads()
         self.hold(rows, device)
         self.eager, self.shapes = None, {name: row.shape for name, row in rows.items()}
         if len(rows) > 1:
@@ -56,17 +57,18 @@ class Statistics(Float64Buffers):
 
     def named_modules(self, *arguments: Any, **options: Any) -> Any:
         """The ONNX exporter walks a model before it puts stand-ins in place of the buffers."""
-        if torch.onnx.is_in_onnx_export() and self._has_values():
-            self.__dict__["rows_for_onnx"] = self._copied(_on_host(self._buffers))
+        if torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
+            with outside_the_trace():
+                if type(self.n_features) is Tensor and not self.n_features.is_meta:
+                    self.__dict__["rows_for_onnx"] = self._copied(_on_host(self._buffers))
         return super().named_modules(*arguments, **options)
 
-    def _has_values(self) -> bool:
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        return not is_traced and type(self.n_features) is Tensor and not self.n_features.is_meta
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.eager = None
-        return super()._apply(fn, recurse)
+        earlier = self.n_features
+        super()._apply(fn, recurse)
+        if self.n_features is not earlier:
+            self.eager = None
+        return self
 
     def _load_from_state_dict(
         self,

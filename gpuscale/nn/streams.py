@@ -24,20 +24,21 @@ class Streams:
 
     def __init__(self, gpu: int, tensors: Iterable[Tensor] = ()) -> None:
         self.gpu, self._tensors = gpu, list(tensors)
-        self._seen: dict[int, tuple[Any, torch.cuda.Stream]] = {}
+        self._for_cupy: dict[int, Any] = {}
+        self.used: dict[int, torch.cuda.Stream] = {}
 
     def current(self) -> Any:
         """torch's current stream, for CuPy. The tensors' memory outlasts what is queued on it."""
         # The public call builds a stream object, which takes longer than a launch.
         handle = torch._C._cuda_getCurrentRawStream(self.gpu)
-        if handle not in self._seen:
-            stream = torch.cuda.current_stream(self.gpu)
+        if handle not in self._for_cupy:
+            stream = self.used[handle] = torch.cuda.current_stream(self.gpu)
             for tensor in self._tensors:
                 tensor.record_stream(stream)
-            self._seen[handle] = current_stream(self.gpu), stream
-        return self._seen[handle][0]
+            self._for_cupy[handle] = current_stream(self.gpu)
+        return self._for_cupy[handle]
 
     def finish_reads(self) -> None:
         """Make the current stream wait for the others, before it overwrites the tensors."""
-        for _, stream in self._seen.values():
+        for stream in self.used.values():
             torch.cuda.current_stream(self.gpu).wait_stream(stream)

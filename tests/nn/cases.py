@@ -22,6 +22,9 @@ SCALERS = {
     "log10": partial(gs.LogTransformer, offset="auto", base=10),
     "box-cox": partial(gs.PowerTransformer, "box-cox"),
     "yeo-johnson": gs.PowerTransformer,
+    "asinh": partial(gs.AsinhTransformer, cofactor=0.3),
+    "clip": partial(gs.RobustScaler, clip=(-0.5, 1.5)),
+    "soft clip": partial(gs.StandardScaler, soft_clip=3),
     "uniform": partial(gs.QuantileTransformer, n_quantiles=50),
     "normal": partial(gs.QuantileTransformer, n_quantiles=50, output_distribution="normal"),
 }
@@ -79,6 +82,11 @@ class Each(torch.nn.Module):
 
     def forward(self, *inputs):
         return tuple(layer(x) for layer, x in zip(self.layers, inputs, strict=True))
+
+
+def every_route(layer, x):
+    """By the eager plans, without a gradient and with one, and by the operators of a graph."""
+    return layer(x), layer(x.clone().requires_grad_()), torch.func.vmap(layer)(x[None])[0]
 
 
 def reloaded(state):

@@ -1,9 +1,13 @@
 """Layers under torch.compile and exported to ONNX."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 
 import gpuscale as gs
+from gpuscale.backends.torch.ops import OPS
 from tests.nn.cases import (
     HARD_COLUMNS,
     NORMS,
@@ -18,7 +22,9 @@ from tests.nn.cases import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:n_quantiles", "ignore::DeprecationWarning")
 DISTINCT = [("l2", False)] + [
-    (name, invert) for name in ("minmax", "yeo-johnson", "normal") for invert in (False, True)
+    (name, invert)
+    for name in ("minmax", "yeo-johnson", "normal", "asinh", "soft clip")
+    for invert in (False, True)
 ]
 """Between them, these take every step of the formulas."""
 
@@ -98,3 +104,89 @@ def test_onnx_runtime_matches_for_any_batch(dtype, cases, tmp_path):
     path = onnx_of(model, inputs, tmp_path)
     for some in (inputs, [x[:1] for x in inputs]):
         check(run_onnx(path, some), some)
+
+
+def graphs_of(layer, x):
+    """Modules that hold the layer's graph as it is now, and take checkpoints."""
+    layer.compile(fullgraph=True, backend="eager")
+    layer(x)
+    plain = copy.deepcopy(layer)
+    return [
+        layer,
+        torch.export.export(plain, (x,)).module(),
+        torch.jit.trace(copy.deepcopy(plain), x),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("standard", np.array([-3e38, 3e38, 3.2e38, 3.3e38]) * 1.5),
+        ("yeo-johnson", HARD_COLUMNS["new years"]),
+    ],
+)
+def test_a_graph_takes_a_checkpoint_that_needs_float64(name, rows):
+    ordinary, hard = SCALERS[name]().fit(skewed(name, (50,))), SCALERS[name]().fit(rows)
+    x = torch.tensor(rows.clip(-3e38, 3e38), dtype=torch.float32)
+    for graph in graphs_of(ordinary.to_torch(), x):
+        for key, value in hard.to_torch().state_dict().items():
+            graph.state_dict()[key].copy_(value)
+        assert_matches(graph(x), hard.transform(x.double()).float(), name)
+
+
+@pytest.mark.parametrize(("name", "other"), [("uniform", "normal"), ("l1", "l2")])
+def test_an_exported_graph_refuses_a_checkpoint_with_other_options(name, other):
+    _, layer, x = fitted(name)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        torch.export.export(layer, (x,)).module().load_state_dict(fitted(other)[1].state_dict())
+
+
+def test_a_graph_of_an_emptied_layer_raises_until_it_is_loaded():
+    method, layer, x = fitted("standard")
+    empty = copy.deepcopy(layer).to("meta").to_empty(device="cpu")
+    graph = torch.export.export(empty, (x,)).module()
+    with pytest.raises(RuntimeError, match="load_state_dict"):
+        graph(x)
+    graph.load_state_dict(layer.state_dict())
+    assert_matches(graph(x), method(x), "standard")
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_compiled_graph_rounds_to_half_without_a_cast(half, monkeypatch):
+    rng = np.random.default_rng(0)
+    values = np.r_[
+        rng.normal(size=500) * 10.0 ** rng.integers(-9, 6, 500), 0, 257, 2049, 65520, -1e39
+    ]
+    want = OPS.rounded(torch.tensor(values), half)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert torch.equal(OPS.rounded(torch.tensor(values), half), want)
+
+
+def test_inductor_keeps_the_ranks_of_ties_in_half():
+    X = torch.tensor(HARD_COLUMNS["ties"])[:, None]
+    scaler = gs.QuantileTransformer(n_quantiles=7).fit(X)
+    z = torch.compile(scaler.to_torch(), fullgraph=True)(X.bfloat16())
+    assert_matches(z, scaler.transform(X).bfloat16(), "uniform")
+
+
+def test_onnx_of_ordinary_forward_layers_is_float32_at_any_width(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    X = skewed("standard", (60, 9000))
+    scalers = [gs.StandardScaler(clip=2), gs.PowerTransformer(lambdas=[0.5] * 9000)]
+    scalers += [gs.AsinhTransformer(), SCALERS["normal"]()]
+    layers = [scaler.fit(X * 2).to_torch() for scaler in scalers]
+    for layer, scaler in zip(layers, scalers, strict=True):
+        for buffer, new in zip(layer.buffers(), scaler.fit(X).to_torch().buffers(), strict=True):
+            buffer.data.copy_(new)
+    path = onnx_of(Each(layers), [X] * 4, tmp_path)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    types = {value.type.tensor_type.elem_type for value in graph.value_info}
+    assert onnx.TensorProto.DOUBLE not in types | {each.data_type for each in graph.initializer}
+    for scaler, z in zip(scalers, run_onnx(path, [X] * 4), strict=True):
+        assert_matches(torch.tensor(z), scaler.transform(X), "normal")
+
+
+def test_scripting_names_the_way_out():
+    with pytest.raises(RuntimeError, match=r"StandardScaler layer.*torch\.export"):
+        torch.jit.script(torch.nn.Sequential(fitted("standard")[1]))

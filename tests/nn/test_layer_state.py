@@ -3,8 +3,12 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
+from sklearn.exceptions import NotFittedError
+from torch.distributed import checkpoint
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
 
 import gpuscale as gs
 from tests.nn.cases import (
@@ -12,7 +16,10 @@ from tests.nn.cases import (
     assert_matches,
     both_directions,
     every_kind,
+    every_route,
+    every_scaler,
     fitted,
+    hard_inputs,
     reloaded,
     skewed,
 )
@@ -91,6 +98,78 @@ def test_functional_call_uses_the_given_statistics_for_that_call(name):
     own = other(x)
     assert_matches(torch.func.functional_call(other, layer.state_dict(), x), method(x), name)
     assert torch.equal(other(x), own)
+
+
+@both_directions
+def test_follows_edits_that_no_counter_shows(name, invert):
+    method, layer, x = fitted(name, invert)
+    other = SCALERS[name]().fit(skewed(name, (70, 3), seed=5)).to_torch(invert)
+    every_route(other, x)
+    for buffer, new in zip(other.buffers(), layer.buffers(), strict=True):
+        buffer.data.copy_(new)
+    for z in every_route(other, x):
+        assert_matches(z, method(x), name)
+
+
+@pytest.mark.filterwarnings("ignore:n_quantiles")
+@every_scaler
+def test_names_and_shapes_do_not_depend_on_the_values(name):
+    layers = [SCALERS[name]().fit(X).to_torch() for X in hard_inputs(name, torch.float64)]
+    assert len({str([(k, v.shape) for k, v in layer.named_buffers()]) for layer in layers}) == 1
+    assert list(layers[0].state_dict()) == [key for key, _ in layers[0].named_buffers()]
+
+
+@pytest.mark.parametrize("options", [{}, {"avg_fn": get_ema_avg_fn(0.7)}])
+@pytest.mark.parametrize("name", ["standard", "l1", "log10", "yeo-johnson", "normal", "clip"])
+def test_a_moving_average_changes_nothing(name, options):
+    method, layer, x = fitted(name)
+    average = AveragedModel(layer, use_buffers=True, **options)
+    for _ in range(30):
+        average.update_parameters(layer)
+    for z in every_route(average, x):
+        assert_matches(z, method(x), name)
+
+
+def test_gradients_reach_buffers_that_ask_for_them():
+    layer, x = gs.StandardScaler().fit([1.0, 5.0]).to_torch(), torch.ones(3)
+    center = layer.StandardScaler.center.detach().requires_grad_()
+    layer(x)
+    torch.func.functional_call(layer, {"StandardScaler.center": center}, x).sum().backward()
+    assert center.grad.item() == -1.5
+
+
+def test_buffers_that_cannot_be_right_are_refused():
+    _, layer, x = fitted("yeo-johnson")
+    with pytest.raises(ValueError, match="Only load_state_dict"):
+        torch.func.functional_call(layer, fitted("box-cox")[1].state_dict(), x)
+    layer(x)
+    for buffer in layer.buffers():
+        buffer.data = buffer.bfloat16()  # As FSDP does.
+    with pytest.raises(RuntimeError, match="buffer_dtype"):
+        layer(x)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@every_kind
+def test_an_emptied_layer_raises_until_a_distributed_checkpoint_fills_it(name, tmp_path):
+    method, layer, x = fitted(name)
+    checkpoint.save(layer.state_dict(), checkpoint_id=tmp_path)
+    empty = SCALERS[name]().fit(skewed(name, seed=5)).to_torch().to("meta").to_empty(device="cpu")
+    with pytest.raises(NotFittedError, match="meta"):
+        empty(x)
+    with pytest.raises(RuntimeError, match="to_empty"):
+        layer.load_state_dict(empty.state_dict())
+    checkpoint.load(empty.state_dict(), checkpoint_id=tmp_path)
+    for z in every_route(empty, x):
+        assert_matches(z, method(x), name)
+
+
+def test_a_fit_survives_set_up_on_the_meta_device():
+    scaler = gs.StandardScaler().fit(np.array([1.0, 3]))
+    with torch.device("meta"):
+        model = torch.nn.Sequential(scaler.to_torch(), torch.nn.Linear(1, 2))
+        assert model(torch.ones(4, 1)).shape == (4, 2)
+    assert model.to_empty(device="cpu")[0](torch.tensor([6.0])).item() == 4
 
 
 def test_refitting_the_scaler_leaves_the_layer_alone():

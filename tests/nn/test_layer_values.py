@@ -14,9 +14,11 @@ from tests.nn.cases import (
     assert_matches,
     both_directions,
     every_kind,
+    every_route,
     every_scaler,
     fitted,
     hard_inputs,
+    reloaded,
     skewed,
     tolerance,
 )
@@ -24,16 +26,12 @@ from tests.nn.cases import (
 pytestmark = pytest.mark.filterwarnings("ignore:n_quantiles")
 
 
-def both_ways(layer, x):
-    return layer(x), layer(x.clone().requires_grad_())
-
-
 @both_directions
 def test_matches_the_scaler_in_every_float_dtype(name, invert):
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         method, layer, x = fitted(name, invert, dtype)
         before = x.clone()
-        for z in both_ways(layer, x):
+        for z in every_route(layer, x):
             assert_matches(z, method(x), name)
         assert torch.equal(x, before)
 
@@ -44,7 +42,7 @@ def test_matches_the_scaler_on_hard_data(name, dtype):
     for X in hard_inputs(name, dtype):
         scaler = SCALERS[name]().fit(X)
         Z = scaler.transform(X)
-        for z in both_ways(scaler.to_torch(), X):
+        for z in every_route(scaler.to_torch(), X):
             assert_matches(z, Z, name)
         if name not in NORMS:
             want = scaler.inverse_transform(Z)
@@ -52,7 +50,7 @@ def test_matches_the_scaler_on_hard_data(name, dtype):
             # Where the curve is nearly flat, the last bits of z move x a long way.
             nudged = scaler.inverse_transform(Z * (1 - 2 * torch.finfo(dtype).eps))
             explained = (nudged - want).abs().nan_to_num()
-            for x in both_ways(scaler.to_torch(invert=True), Z):
+            for x in every_route(scaler.to_torch(invert=True), Z):
                 error = (x - want).abs().nan_to_num()
                 assert torch.equal(x.isnan(), want.isnan())
                 assert (error <= tolerance(name, dtype) * size + explained).all()
@@ -74,7 +72,7 @@ def test_channel_axis(name, axis):
     X = skewed(name, (4, 3, 5, 6))
     scaler = SCALERS[name](channel_axis=axis).fit(X)
     for x in (X, X.contiguous(memory_format=torch.channels_last), X[:, :, ::2]):
-        for z in both_ways(scaler.to_torch(), x):
+        for z in every_route(scaler.to_torch(), x):
             assert_matches(z, scaler.transform(x), name)
 
 
@@ -83,7 +81,7 @@ def test_a_target_is_one_feature(name):
     y = skewed(name, (60,))
     scaler = SCALERS[name]().fit(y)
     for shaped in (y, y[:, None]):
-        for z in both_ways(scaler.to_torch(), shaped):
+        for z in every_route(scaler.to_torch(), shaped):
             assert_matches(scaler.to_torch(invert=True)(z), shaped, name)
 
 
@@ -103,19 +101,19 @@ def test_one_quantile_and_a_column_of_nan():
 @pytest.mark.parametrize(("name", "edge"), [("log1p", -1.0), ("box-cox", 0.0)])
 def test_outside_the_domain_is_nan(name, edge):
     _, layer, _ = fitted(name)
-    for z in both_ways(layer, torch.tensor([[edge, edge - 2, 3]])):
+    for z in every_route(layer, torch.tensor([[edge, edge - 2, 3]])):
         assert z.isnan().tolist() == [[True, True, False]]
 
 
 def test_a_value_without_a_preimage_is_nan():
     scaler = gs.PowerTransformer("box-cox", lambdas=[-1.0], standardize=False).fit([1.0, 2, 5])
-    for x in both_ways(scaler.to_torch(invert=True), torch.tensor([0.5, 3])):
+    for x in every_route(scaler.to_torch(invert=True), torch.tensor([0.5, 3])):
         torch.testing.assert_close(x, torch.tensor([2, torch.nan]), equal_nan=True)
 
 
 def test_min_max_reaches_its_ends_exactly():
     X = skewed("minmax", (50, 40))
-    for z in both_ways(gs.MinMaxScaler().fit(X).to_torch(), X):
+    for z in every_route(gs.MinMaxScaler().fit(X).to_torch(), X):
         assert z.amin(0).eq(0).all()
         assert z.amax(0).eq(1).all()
 
@@ -124,7 +122,7 @@ def test_min_max_reaches_its_ends_exactly():
 def test_log_keeps_small_values(offset):
     X = torch.tensor([[3e-9, -0.5], [6e-20, 4], [1e-30, 9]])
     scaler = gs.LogTransformer(offset=offset).fit(X)
-    for Z in both_ways(scaler.to_torch(), X):
+    for Z in every_route(scaler.to_torch(), X):
         torch.testing.assert_close(Z[:, 0], X[:, 0], rtol=2e-6, atol=0)
         torch.testing.assert_close(scaler.to_torch(invert=True)(Z), X, rtol=2e-6, atol=0)
 
@@ -214,7 +212,7 @@ def test_feeds_a_half_model_from_float32(half):
         assert_matches(model[0](X), scaler.transform(X), "standard")
         assert model(X).dtype == half
     assert model.to(half)(X).dtype == half
-    for z in both_ways(model[0], X):
+    for z in every_route(model[0], X):
         assert_matches(z, scaler.transform(X).to(half), "standard")
     assert_matches(model.float()[0](X), scaler.transform(X), "standard")
 
@@ -263,3 +261,49 @@ def test_a_power_inverse_matches_where_the_curve_is_nearly_flat():
     z = scaler.transform(x)
     got, want = scaler.to_torch(invert=True)(z), scaler.inverse_transform(z)
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_outlier_on_the_asymptote_comes_back(sign):
+    x = sign * torch.tensor(np.r_[9999, np.random.default_rng(0).beta(1, 20, 19_999)]).float()
+    scaler = gs.PowerTransformer().fit(x)
+    for back in every_route(scaler.to_torch(invert=True), scaler.to_torch()(x)):
+        assert back.isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["standard", "yeo-johnson", "normal"])
+def test_one_feature_is_inverted_in_any_shape(name):
+    y = skewed(name, (60,))
+    scaler = SCALERS[name]().fit(y)
+    z = scaler.transform(y)
+    for shaped in (lambda v: v[7], lambda v: v.view(5, 12).T, lambda v: v.view(3, 4, 5)):
+        for x in every_route(scaler.to_torch(invert=True), shaped(z)):
+            assert_matches(x, shaped(scaler.inverse_transform(z)), name)
+
+
+def people():
+    return pytest.importorskip("pandas").DataFrame(
+        {"age": [20.0, 30, 60], "town": [3.0, 1, 2], "pay": [1e3, 4e3, 5e3]}
+    )
+
+
+@pytest.mark.parametrize("columns", [["pay", "age"], ["age", "pay"], ["town"]])
+def test_chosen_columns_are_found_in_the_fitted_frames_order(columns):
+    scaler = gs.StandardScaler(columns=columns).fit(people())
+    x, z = (torch.tensor(frame.to_numpy()) for frame in (people(), scaler.transform(people())))
+    for invert, given, want in ((False, x, z), (True, z, x)):
+        loaded = gs.StandardScaler().to_torch(invert)
+        loaded.load_state_dict(reloaded(scaler.to_torch().state_dict()))
+        for got in (*every_route(scaler.to_torch(invert), given), loaded(given)):
+            assert_matches(got, want, "standard")
+    with pytest.raises(ValueError, match="or all 3 columns"):
+        loaded(torch.ones(2, 4))
+
+
+def test_chosen_columns_alone_are_taken_only_where_both_orders_agree():
+    x = torch.tensor(people().to_numpy())
+    layer = gs.StandardScaler(columns=["age", "pay"]).fit(people()).to_torch()
+    assert torch.equal(layer(x[:, ::2]), layer(x)[:, ::2])
+    for columns in (["pay", "age"], ["pay", "town", "age"]):
+        with pytest.raises(ValueError, match="cannot tell"):
+            gs.StandardScaler(columns=columns).fit(people()).to_torch()(x[:, : len(columns)])

@@ -4,6 +4,8 @@ Numbers come from the table alone. Only the map's kind and options are read, so 
 the buffers of a layer, which a compiled graph takes as inputs.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from gpuscale.backends.torch import quantile
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, float_dtype
+from gpuscale.backends.torch.constants import Constant
 from gpuscale.backends.torch.ops import OPS
 from gpuscale.costs import Cost
 from gpuscale.floats import FLOAT32, fits_float32
@@ -50,19 +53,22 @@ def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) 
         return formula(x.transpose(axis, last), table, map.normal, source).transpose(axis, last)
     if map.family == "pointwise":
         ones = [1] * (last - axis)
-        rows = {name: row.reshape([*row.shape, *ones]) for name, row in table.items()}
+        # Not even a single number stays a scalar, which ONNX drops if it is nearly 0 or 1.
+        rows = {name: row.reshape([*(row.shape or [1]), *ones]) for name, row in table.items()}
         z: Tensor = map.evaluate(OPS, x, rows, source)
     else:
         z = map.evaluate(OPS, x, axis)
     return z
 
 
-def apply_frozen(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Tensor:
-    """`apply` with the map's own numbers, as constants."""
-    table = {name: torch.tensor(row, device=x.device) for name, row in map.table().items()}
-    return apply(map, table, x, axis, precision_of(map, x.dtype, result)).to(result)
+def frozen(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """`apply` for tensors like x, with a copy of the map's own numbers."""
+    hold = Constant.of if torch.onnx.is_in_onnx_export() else partial(torch.tensor, device=x.device)
+    table = {name: hold(row) for name, row in map.table().items()}
+    precision = precision_of(map, x.dtype, result)
+    return lambda x: apply(map, table, x, axis, precision).to(result)
 
 
 def apply_once(map: Map, x: Tensor, axis: int) -> Tensor:
     """`apply` for a caller that keeps no table, with the output's dtype."""
-    return apply_frozen(map, x, axis, float_dtype(x.dtype))
+    return frozen(map, x, axis, float_dtype(x.dtype))(x)

@@ -60,7 +60,7 @@ def value_at(z: Tensor, table: Table, normal: bool, source: str) -> Tensor:
     """The inverse, in float64: a float32 rank would be too coarse beside a wide gap."""
     quantiles, last = table["quantiles"], table["levels"].round() - 1
     # The score of a column's maximum, as z was rounded.
-    limit = OPS.rounded(z.new_tensor([NORMAL_LIMIT]), source)
+    limit = OPS.rounded(z.new_zeros(1) + exactly([NORMAL_LIMIT], z)[0], source)
     missing = z.isnan()
     z = torch.where(missing, 0.0, z)
     position = (_normal_share(z, limit) if normal else z.clip(0, 1)) * last

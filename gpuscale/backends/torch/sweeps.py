@@ -2,44 +2,54 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES
+from gpuscale.backends.torch.mapping import holding_dtype
 from gpuscale.formulas import Ops
 from gpuscale.maps import Pointwise
-from gpuscale.maps.quick import Sweeps
+from gpuscale.maps.quick import Sides, Sweeps
+
+Route: TypeAlias = Callable[[Tensor], Tensor]
 
 SHORT_ROW = 256
 """Up to here the running sum in `vector_norm` is accurate enough."""
 
 
-def quick_route(
-    map: Any, x: Tensor, axis: int, result: torch.dtype, otherwise: Callable[[Tensor], Tensor]
-) -> Callable[[Tensor], Tensor]:
-    """Maps tensors like x, and gives those with awkward values to `otherwise`."""
-    quick: Callable[[Tensor], Tensor | None]
+def quick_route(map: Any, x: Tensor, axis: int, result: torch.dtype, otherwise: Route) -> Route:
+    """Maps tensors shaped like x, and gives those with awkward values to `otherwise`."""
     if map.family == "pointwise":
-        quick = TensorSweeps(map, x.dtype, result, axis, x.ndim)
-    elif map.family == "row" and x.dtype == result and result.itemsize >= 4:
-        quick = partial(_unit_norm, map.norm, axis)
-    else:
-        return otherwise
-    return lambda x: otherwise(x) if (z := quick(x)) is None else z
+        with np.errstate(all="ignore"):
+            sweeps = TensorSweeps(map, x, axis, result, otherwise)
+        return sweeps.map if sweeps.is_usable else otherwise
+    if map.family == "row":
+        return partial(_unit_norm, map.norm, axis, result, otherwise)
+    return otherwise
 
 
-def _unit_norm(norm: str, axis: int, x: Tensor) -> Tensor | None:
+def _unit_norm(
+    norm: str, axis: int, result: torch.dtype, otherwise: Route, given: Tensor
+) -> Tensor:
+    is_ready = given.dtype == result and result.itemsize >= 4
+    x = given if is_ready else given.to(holding_dtype(given.dtype, result))
     if norm != "l2":
         size = (torch.sum if norm == "l1" else torch.amax)(x.abs(), axis, keepdim=True)
     elif x.shape[axis] <= SHORT_ROW and x.stride(axis) == 1:
         size = torch.linalg.vector_norm(x, 2, axis, True)
     else:
         size = (x * x).sum(axis, True).sqrt_()
-    least, most = torch.aminmax(size)
-    return x / size if least.item() >= 1e-15 and most.item() <= 1e18 else None
+    if not _within(size, 1e-15, 1e18):
+        return otherwise(given)
+    return x / size if is_ready else (x / size).to(result)
+
+
+def _within(values: Tensor, lowest: float, highest: float) -> bool:
+    least, most = torch.aminmax(values)
+    return lowest <= least.item() and most.item() <= highest
 
 
 class _SweepOps(Ops):
@@ -47,43 +57,58 @@ class _SweepOps(Ops):
         return torch.empty_like(like)
 
 
-class TensorSweeps:
-    """For tensors of `ndim` dimensions with their features along `axis`."""
+class TensorSweeps(Sweeps):
+    """Operands are bound to their steps beforehand, since a small call is mostly Python."""
 
     def __init__(
-        self, map: Pointwise, source: torch.dtype, result: torch.dtype, axis: int, ndim: int
+        self, map: Pointwise, x: Tensor, axis: int, result: torch.dtype, otherwise: Route
     ) -> None:
-        stored = NUMPY_DTYPES[source]
-        with np.errstate(all="ignore"):
-            precision = map.precision(stored, NUMPY_DTYPES[result])
-            form = map.quick_form(precision, stored.name)
-            self._sweeps = sweeps = Sweeps(form, precision, _SweepOps(torch))
+        stored = NUMPY_DTYPES[x.dtype]
+        precision = map.precision(stored, NUMPY_DTYPES[result])
+        super().__init__(map.quick_form(precision, stored.name), precision, _SweepOps(torch))
+        ones, self.is_usable = [1] * (x.ndim - 1 - axis), True
 
         def laid_out(row: np.ndarray) -> Tensor:
-            shape = (-1, *[1] * (ndim - 1 - axis)) if row.ndim else ()
-            return torch.tensor(row.reshape(shape), device="cpu")
+            return torch.from_numpy(row.reshape((-1, *ones) if row.ndim else ()).copy())
 
-        self._operands = [*(laid_out(operand) for operand in sweeps.operands)]
-        self._lowest, self._highest = laid_out(sweeps.lowest), laid_out(sweeps.highest)
-        self._trusted_everywhere = float(sweeps.lowest.max()), float(sweeps.highest.min())
-        self._precision, self._result = self._lowest.dtype, result
+        def bound(place: Any) -> Any:
+            if not isinstance(place, Sides):
+                return laid_out(self.operands[place])
+            upper, difference = (self.operands[each] for each in place)
+            upper, lower = upper.view(precision), np.asarray(upper ^ difference).view(precision)
+            self.is_usable &= bool(np.isfinite(upper - lower).all())
+            return laid_out(upper), laid_out(lower)
 
-    def __call__(self, x: Tensor) -> Tensor | None:
-        """None if some value needs the careful formula."""
-        if x.dtype != self._precision:
-            x = x.to(self._precision)
-        if not (self._sweeps.is_total or self._trusts(x)):
-            return None
-        z: Tensor = self._sweeps.run(self._operands, x, None)
-        return z if self._result == self._precision else z.to(self._result)
+        self._bound = [(step, [bound(each) for each in places]) for step, places in self._steps]
+        self._pin = [bound(place) for place in self._pinned]
+        if self._pin:  # A column with nothing to pin has NaN as its input, and any output.
+            self._pin[1] = self._pin[1].nan_to_num(0, 0, 0)
+        self._split_at = None if self._split is None else bound(self._split)
+        self._ends = laid_out(self.lowest), laid_out(self.highest)
+        self._trusted_everywhere = float(self.lowest.max()), float(self.highest.min())
+        self._others = [each for each in range(x.ndim) if each != axis]
+        self._precision, self._result, self._otherwise = self._ends[0].dtype, result, otherwise
+        self._widens, self._narrows = x.dtype != self._precision, result != self._precision
+
+    def map(self, given: Tensor) -> Tensor:
+        x = given.to(self._precision) if self._widens else given
+        if not (self.is_total or _within(x, *self._trusted_everywhere) or self._trusts(x)):
+            return self._otherwise(given)
+        z, out = x, None
+        if self._split_at is None:
+            for step, operands in self._bound:
+                z = out = step(z, *operands, out=out)
+        else:
+            # lerp is exact at 0 and 1, and far faster than `where`.
+            below = torch.lt(x, self._split_at, out=torch.empty_like(x))
+            for step, operands in self._bound:
+                picked = [torch.lerp(*v, below) if type(v) is tuple else v for v in operands]
+                z = out = step(z, *picked, out=out)
+        if self._pin:
+            z.lerp_(self._pin[1], torch.eq(x, self._pin[0], out=torch.empty_like(x)))
+        return z.to(self._result) if self._narrows else z
 
     def _trusts(self, x: Tensor) -> bool:
-        least, most = torch.aminmax(x)
-        if (
-            self._trusted_everywhere[0]
-            <= least.item()
-            <= most.item()
-            <= self._trusted_everywhere[1]
-        ):
-            return True
-        return not (x < self._lowest).logical_or_(x > self._highest).any()
+        """Whether each feature stays within its own interval."""
+        least, most = x.amin(self._others, keepdim=True), x.amax(self._others, keepdim=True)
+        return bool((least >= self._ends[0]).all() and (most <= self._ends[1]).all())
