@@ -47,6 +47,15 @@ class SparseRule:
     """The formats of the output, as in scikit-learn. Any other input comes back in the first."""
 
 
+DENSE_ONLY = SparseRule(
+    refusal=(
+        TypeError,
+        "Sparse data was passed for X, but dense data is required. Use '.toarray()' to convert "
+        "to a dense numpy array.",
+    )
+)
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class InputOptions:
     """The scaler's settings that bear on how its input is read. It pickles.

@@ -1,67 +1,38 @@
 """What all scalers share: scikit-learn's estimator contract, over any input and device."""
 
-import dataclasses
 import inspect
-import math
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-import numpy as np
 from sklearn import get_config
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.backends.dispatch import parse_device
-from gpuscale.costs import Cost
-from gpuscale.errors import BadColumnError
 from gpuscale.inputs.base import (
     Data,
-    InputOptions,
     SparseRule,
     reshape_error,
-    with_name,
 )
-from gpuscale.inputs.column_order import ColumnOrder
-from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
-from gpuscale.inputs.matrix import MatrixTransform
-from gpuscale.inputs.readers import as_array, host_array
 from gpuscale.inputs.tensors import is_differentiated, not_compiled
-from gpuscale.maps import Map
 from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.docstrings import fill_docstring
-from gpuscale.scalers.features import (
-    check_features,
-    column_names,
-    require_frame,
-)
+from gpuscale.scalers.engine import Engine
 from gpuscale.scalers.handover import HandsOver
-from gpuscale.scalers.output import frame_library, framer
-from gpuscale.scalers.plans import KeepsPlans, Plan
 from gpuscale.scalers.stored import Stored
 from gpuscale.scalers.subsets import subset
 from gpuscale.sources.base import Source
 from gpuscale.streams.batches import Batches
 from gpuscale.streams.communicator import Communicator, TorchCommunicator
-from gpuscale.streams.opening import open_input
-from gpuscale.typing import Floats
 
 if TYPE_CHECKING:
     from gpuscale.nn import ScalerLayer
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-DENSE_ONLY = SparseRule(
-    refusal=(
-        TypeError,
-        "Sparse data was passed for X, but dense data is required. Use '.toarray()' to convert "
-        "to a dense numpy array.",
-    )
-)
 
 
 @cache
@@ -93,19 +64,12 @@ def takes_data(method: F) -> F:
 
 # `framer` does the work of scikit-learn's wrapper, which cannot match columns by name.
 class Transformer(  # type: ignore[call-arg]
-    KeepsPlans,
-    Stored,
-    HandsOver,
-    OneToOneFeatureMixin,
-    TransformerMixin,
-    BaseEstimator,
-    ABC,
-    auto_wrap_output_keys=None,
+    Engine, Stored, HandsOver, TransformerMixin, BaseEstimator, auto_wrap_output_keys=None
 ):
     """Fits statistics from a `Source` and applies them as a `Map`.
 
     A subclass stores its parameters (`copy`, `device`, `channel_axis` and `columns` among them)
-    and gives `_fit_source` and `_build_map`.
+    and gives the `_fit_source` and `_build_map` of `Engine`.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -114,53 +78,12 @@ class Transformer(  # type: ignore[call-arg]
         "channel_axis": [Integral, str, None],
         "columns": ["array-like", callable, None],
     }
-    _fit_cost: ClassVar[Cost] = Cost.LIGHT
-    _takes_vectors: ClassVar[bool] = True
     # Most of scikit-learn's scalers lack `copy` here, so routing it past them must not raise.
     __metadata_request__transform: ClassVar[dict[str, Any]] = {"copy": False}
-
-    copy: bool
-    device: str
-    channel_axis: Any
-    columns: Any
-    n_features_in_: int
-    backend_: str
-    _suspects: Suspects = {}  # noqa: RUF012
-    """Lets `partial_fit` judge huge integers by all the rows so far."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         fill_docstring(cls)
-
-    @abstractmethod
-    def _fit_source(self, source: Source) -> dict[str, Any]:
-        """The fitted attributes. They are assigned only if the whole fit succeeds."""
-
-    @abstractmethod
-    def _build_map(self) -> Map:
-        """The forward map, from the fitted attributes and the parameters."""
-
-    def _fits_in_one_pass(self) -> bool:
-        """Whether `_fit_source` reads the rows only once. Its batches may then be a generator."""
-        return False
-
-    def _learns_from_values(self) -> bool:
-        """Whether the fitted map depends on the values of X, which its gradient would ignore."""
-        return True
-
-    def _sparse_rule(self) -> SparseRule:
-        return DENSE_ONLY
-
-    def _training_bound(self) -> float:
-        """A bound on the magnitude of the output for the rows just fitted, without weights.
-
-        Where the output's dtype holds it, `fit_transform` need not look for overflow, which on a
-        GPU is a wait.
-        """
-        return math.inf
-
-    def _check_fit_input(self, data: Data) -> None:
-        """A place to warn of parameters that do not suit this kind of input."""
 
     @takes_data
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -310,42 +233,6 @@ class Transformer(  # type: ignore[call-arg]
 
         save(self, path)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of the output's columns: with `columns`, those passed through as well."""
-        frame_columns = getattr(self, "_frame_columns", None)
-        if frame_columns is None:
-            return np.asarray(super().get_feature_names_out(input_features))
-        names = np.array(frame_columns if input_features is None else input_features, dtype=object)
-        if not set(self._column_names() or ()) <= set(names):
-            raise ValueError("input_features lacks names that the 'columns' parameter has.")
-        return names
-
-    def _column_names(self) -> Any:
-        """The `columns` parameter, checked. After a fit, a selector gives way to what it picked."""
-        columns = column_names(self.columns)
-        return self.__dict__.get("_selected_columns", columns) if callable(columns) else columns
-
-    def _column_order(self) -> ColumnOrder | None:
-        """How the features lie in the fitted frame, after a fit with `columns`."""
-        frame, scaled = self.__dict__.get("_frame_columns"), self._column_names()
-        if frame is None or not isinstance(scaled, tuple):
-            return None
-        return ColumnOrder(tuple(frame), scaled)
-
-    def _options(self, afresh: bool = False) -> InputOptions:
-        """How input is read. `afresh` is for a new fit, which owes nothing to the last one."""
-        is_bound = not afresh and self.columns is not None
-        return InputOptions(
-            type(self).__name__,
-            self.device,
-            self.channel_axis,
-            self._column_names() if is_bound else column_names(self.columns),
-            self._sparse_rule(),
-            self._fits_in_one_pass(),
-            self._column_order() if is_bound else None,
-            self._learns_from_values(),
-        )
-
     def _validate_params(self) -> None:
         """Subclasses extend this with the rules that `_parameter_constraints` cannot state."""
         if not get_config()["skip_parameter_validation"]:
@@ -358,122 +245,9 @@ class Transformer(  # type: ignore[call-arg]
             validate_parameter_constraints(self._parameter_constraints, given, type(self).__name__)
         parse_device(self.device)
 
-    def _open_for_fit(self, X: Any) -> Data:
-        if isinstance(X, Data):
-            return X
-        self._validate_params()
-        return open_input(X, self._options(afresh=True))
-
-    @not_compiled
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        learn: Callable[[Source], dict[str, Any]],
-        sample_weight: Any = None,
-        resume: bool = False,
-    ) -> Self:
-        """`resume` continues an earlier fit, whose features X must then have."""
-        data = self._open_for_fit(X)
-        if data.is_vector and (y is not None or not self._takes_vectors):
-            raise reshape_error("1D")
-        if resume:
-            check_features(self, data, self._width())
-        if not (sample_weight is None or np.isscalar(sample_weight)):
-            sample_weight = as_array(sample_weight)
-        try:
-            if suspects := data.suspect_integers():
-                if resume:
-                    suspects = merge_suspects(self._suspects, suspects)
-                require_resolution(suspects)
-            with data.scope():
-                source = data.source(self._fit_cost, sample_weight)
-                fitted = learn(source)
-        except BadColumnError as error:
-            raise with_name(error, data) from None
-        self._check_fit_input(data)  # Only now is it known what batches hold.
-        fitted["backend_"] = source.backend_name
-        if suspects or self._suspects:
-            fitted["_suspects"] = suspects
-        if not resume:
-            require_frame(data)
-            fitted["n_features_in_"] = data.n_features
-            optional = {
-                "feature_names_in_": data.names,
-                "_frame_columns": data.frame_columns,
-                "_selected_columns": data.options.columns if callable(self.columns) else None,
-            }
-            for name, value in optional.items():
-                self.__dict__.pop(name, None)
-                if value is not None:
-                    fitted[name] = value
-        self._adopt(fitted, data.options if resume and data.relabel is None else None)
-        return self
-
-    @not_compiled
-    def _apply(self, X: Any, inverse: bool, copy: bool | None, check: bool | None = None) -> Any:
-        plan, config = self._plan(inverse), get_config()
-        if check is None:
-            check = not config["assume_finite"]
-        if copy is None:
-            copy = self.copy
-        library = None if inverse else frame_library(self, config)
-        if copy and plan.for_matrices and library is None:
-            out = plan.for_matrices.run(X, check)
-            if out is not None:
-                return out
-        data = open_input(X, plan.options)
-        if data.is_vector and not self._takes_vectors:
-            raise reshape_error("1D")
-        check_features(self, data, plan.n_features, warns=not inverse)
-        if library is None:
-            return data.transform(plan.map, copy, check)
-        as_frame = framer(self, data, library)
-        return as_frame(data.transform(plan.map, copy, check))
-
-    def _map(self, inverse: bool = False) -> Map:
-        """The current map. It is the same object until the scaler changes."""
-        return self._plan(inverse).map
-
-    def _make_plan(self, inverse: bool) -> Plan:
-        map, width = self._build_map(), self._width()
-        options = self._kept_options() or self._options()
-        if inverse:
-            map = dataclasses.replace(map, inverse=True)
-            # One feature is inverted in any shape, such as a forecast's, unless the array could
-            # be the fitted frame with its other columns.
-            if width == 1 and (options.order is None or len(options.order.frame) == 1):
-                options = dataclasses.replace(options, order=None, one_feature=True)
-        has_names = self.columns is not None or "feature_names_in_" in self.__dict__
-        is_bare = self.channel_axis is None and not has_names
-        return Plan(
-            map, options, width, MatrixTransform(map, width, self.device) if is_bare else None
-        )
-
     def _check_state(self) -> None:
         check_is_fitted(self)
         self._validate_params()
-
-    def _width(self) -> int | None:
-        """The feature count; from the attributes, if they were assigned without a fit."""
-        if hasattr(self, "n_features_in_"):
-            return self.n_features_in_
-        values = (getattr(self, name, None) for name in self._map_attributes)
-        return max((np.size(value) for value in values if value is not None), default=None)
-
-    def _vector(self, name: str) -> Floats:
-        """A float64 copy of a fitted attribute, which a user may have assigned in any form."""
-        value, width = getattr(self, name, None), self._width() or 1
-        if value is None:
-            raise ValueError(f"{name} was not fitted: fit {type(self).__name__} again.")
-        is_numpy = type(value) is np.ndarray or isinstance(value, np.number)
-        vector: Floats = (value if is_numpy else host_array(value)).astype(np.float64).ravel()
-        if vector.size not in (1, width):
-            raise ValueError(f"{name} has {vector.size} entries, but there are {width} features.")
-        return vector if vector.size == width else vector.repeat(width)
-
-    def _vector_if(self, wanted: bool, name: str, otherwise: float) -> Floats:
-        return self._vector(name) if wanted else np.full(self._width() or 1, otherwise)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
