@@ -14,6 +14,7 @@ from gpuscale.functions import (
     robust_scale,
     scale,
 )
+from gpuscale.groups.scaler import GroupScaler
 from gpuscale.interop.from_sklearn import from_sklearn
 from gpuscale.interop.to_torch import to_torch
 from gpuscale.io.files import load
@@ -30,6 +31,7 @@ from gpuscale.scalers.standard import StandardScaler
 
 __all__ = [
     "AsinhTransformer",
+    "GroupScaler",
     "LogTransformer",
     "MADScaler",
     "MaxAbsScaler",

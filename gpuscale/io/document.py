@@ -53,7 +53,7 @@ def describe(scaler: Any) -> Values:
 
 
 def _describe_unfitted(scaler: Any) -> Values:
-    name, parameters = type(scaler).__name__, scaler.get_params(deep=False)
+    name, parameters = type(scaler).__name__, scaler._saved_parameters()
     if type(scaler) is not _exported_scalers().get(name):
         raise TypeError(f"{name} is a subclass, and a file holds no code: use pickle instead.")
     if callable(parameters.get("columns")) and hasattr(scaler, "_frame_columns"):

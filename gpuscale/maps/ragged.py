@@ -46,9 +46,16 @@ class RaggedQuantile(Quantile):
 class GroupKnots:
     """The quantiles of each value's own group and feature, for NumPy and for torch."""
 
-    def __init__(self, ops: Ops, table: Table, groups: Array, features: Array) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        table: Table,
+        groups: Array,
+        features: Array,
+        as_knots: Callable[[Array], Array] = lambda quantiles: quantiles,
+    ) -> None:
         """`groups` and `features` are integers that broadcast to the values' shape."""
-        self.ops, self._flat = ops, table["quantiles"].reshape(-1)
+        self.ops, self._flat, self._as_knots = ops, table["quantiles"].reshape(-1), as_knots
         self._width = int(table["quantiles"].shape[1])
         levels, start = (self._whole(table[name][groups] + 0.5) for name in ("levels", "starts"))
         self._first = start * self._width + features
@@ -59,7 +66,8 @@ class GroupKnots:
         return self.ops.cast(values, self.ops.xp.int64)
 
     def _at(self, level: Array) -> Array:
-        return self._flat[self._first + self.ops.xp.minimum(level, self._last) * self._width]
+        place = self._first + self.ops.xp.minimum(level, self._last) * self._width
+        return self._as_knots(self._flat[place])
 
     def _last_level(self, most: int, precedes: Callable[[Array], Array]) -> Array:
         """The last level below the top whose quantile precedes the value; 0 if none does."""
@@ -94,5 +102,10 @@ class GroupKnots:
         xp = self.ops.xp
         position = xp.where(xp.isnan(share), 0.0, share) * self._last
         level = self._whole(position)
-        x = blend(self.ops, self._at(level), self._at(level + 1), position - level)
+        x = blend(
+            self.ops,
+            self._at(level),
+            self._at(level + 1),
+            position - self.ops.cast(level, position.dtype),
+        )
         return xp.where(xp.isnan(share), math.nan, x)

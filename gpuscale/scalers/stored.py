@@ -172,6 +172,9 @@ class Stored:
     """What `select` takes features from, beside the fields' attributes: other attributes and
     parameters that may have an entry for each."""
 
+    def _saved_parameters(self: Any) -> Values:
+        return dict(self.get_params(deep=False))
+
     def _extract(self) -> Values:
         """The fields that have no attribute of their own. Those left out are null."""
         return {}

@@ -66,6 +66,13 @@ CASES_2 = {
 ALL_CASES = CASES | CASES_2
 
 PEOPLE = pd.DataFrame({"age": [20.0, 30, 60], "town": [3.0, 1, 2], "pay": [1e3, 4e3, 5e3]})
+PANEL = pd.DataFrame(ORDINARY, columns=["a", "b", "c"]).assign(
+    shop=list("xyxxyxxz"), day=pd.to_datetime(["2020-01-01"] * 6 + ["2020-01-02"] * 2)
+)
+GROUP_CASES = {
+    "groups_robust": (gs.GroupScaler(gs.RobustScaler(), ["shop", "day"], "global"), PANEL),
+    "groups_quantile": (gs.GroupScaler(gs.QuantileTransformer(columns=["c", "a"]), "shop"), PANEL),
+}
 BY_NAME = gs.StandardScaler(columns=["pay", "age"])
 
 

@@ -12,14 +12,14 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 import gpuscale as gs
-from tests.io.samples import CASES, CASES_2, NARROW_CASES, PEOPLE
+from tests.io.samples import CASES, CASES_2, GROUP_CASES, NARROW_CASES, PEOPLE
 
 VERSION_1 = Path(__file__).parent / "version_1"
 STORED = CASES | NARROW_CASES
 
 
 def path_of(name, suffix):
-    folder = VERSION_1.with_name("version_2") if name in CASES_2 else VERSION_1
+    folder = VERSION_1.with_name("version_2") if name in CASES_2 | GROUP_CASES else VERSION_1
     return folder / f"{name}.{suffix}"
 
 
@@ -46,6 +46,14 @@ def test_stored_scalers_open_whole(name, suffix, tmp_path):
     assert_recorded(name, scaler.to_torch()(torch.tensor(X)))
     scaler.save(tmp_path / "again.json")
     assert_recorded(name, gs.load(tmp_path / "again.json").transform(X))
+
+
+@pytest.mark.parametrize("suffix", ["json", "pickle"])
+@pytest.mark.parametrize("name", GROUP_CASES)
+def test_stored_group_scalers_open_whole(name, suffix):
+    (unfitted, frame), scaler = GROUP_CASES[name], opened(name, suffix)
+    assert repr(scaler) == repr(unfitted)
+    assert_recorded(name, scaler.transform(frame)[["a", "b", "c"]])
 
 
 @pytest.mark.parametrize("name", STORED)

@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 import gpuscale as gs
 from gpuscale.io import text
-from tests.io.samples import ALL_CASES, HARD, ORDINARY, public_attributes
+from tests.io.samples import ALL_CASES, GROUP_CASES, HARD, ORDINARY, public_attributes
 from tests.scripts import output_of
 
 DOCS = Path(__file__).parents[2] / "docs" / "file-format.md"
@@ -69,9 +69,10 @@ def test_round_trip_is_exact(name, path):
 
 def test_every_scaler_has_a_fixture_and_documented_fields():
     scalers = {name for name in gs.__all__ if isinstance(getattr(gs, name), type)}
-    assert scalers == {type(scaler).__name__ for scaler, _ in ALL_CASES.values()}
+    cases = [*ALL_CASES.values(), *GROUP_CASES.values()]
+    assert scalers == {type(scaler).__name__ for scaler, _ in cases}
     page = DOCS.read_text(encoding="utf-8")
-    for scaler, _ in ALL_CASES.values():
+    for scaler, _ in cases:
         keys = (*scaler.get_params(deep=False), *scaler._fields)
         assert [key for key in keys if f"`{key}`" not in page] == []
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+from scipy.special import ndtr
 
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu import ranking
@@ -14,6 +15,7 @@ from gpuscale.backends.cpu.tiles import Cut, Strip
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import NORMAL_LIMIT, Quantile
 from gpuscale.maps.quantile import knots_of
+from gpuscale.maps.ragged import GroupKnots, RaggedQuantile
 
 TILE_BYTES = 5 << 17
 """A search takes some thirty calls, and threads would queue for the GIL on smaller tiles."""
@@ -39,12 +41,40 @@ class LookupMapper(TiledMapper):
         return Cut(TILE_BYTES // self.precision.itemsize, features)
 
     def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
+        if isinstance(self.map, RaggedQuantile):
+            return _LookupStrip(partial(self._look_up_in_groups, strip), check)
         if self.map.inverse:
-            limit = float(NumpyOps().rounded(np.array(NORMAL_LIMIT), self.source.name))
-            look_up = partial(ranking.values_at, self._quantiles, strip, self.map.normal, limit)
+            normal = self.map.normal
+            look_up = partial(ranking.values_at, self._quantiles, strip, normal, self._limit)
         else:
             look_up = partial(self._ranker(block, strip).score, strip, ranking.guide_pays(block))
         return _LookupStrip(look_up, check)
+
+    @cached_property
+    def _limit(self) -> float:
+        """The normal score of a column's maximum, as the input was rounded."""
+        return float(NumpyOps().rounded(np.array(NORMAL_LIMIT), self.source.name))
+
+    @cached_property
+    def _ragged_table(self) -> dict[str, np.ndarray]:
+        knots = self._quantiles
+        if not self.map.inverse:
+            knots = knots_of(NumpyOps(), knots, self.source.name, self.precision)
+        return self.map.table() | {"quantiles": np.ascontiguousarray(knots)}
+
+    def _look_up_in_groups(
+        self, strip: Strip, x: np.ndarray, z: np.ndarray, groups: np.ndarray
+    ) -> None:
+        table, normal = self._ragged_table, self.map.normal
+        features = np.arange(strip.features.start, strip.features.stop)[:, None]
+        knots = GroupKnots(NumpyOps(), table, groups, features)
+        if not self.map.inverse:
+            most = int(table["levels"][groups].max())
+            ranking.score_of(*knots.rank(x, most, normal), normal, z)
+        else:
+            z[...] = knots.value_at(
+                np.where(abs(x) >= self._limit, x > 0, ndtr(x)) if normal else x.clip(0, 1)
+            )
 
     def _ranker(self, block: np.ndarray, strip: Strip) -> ranking.Ranker:
         features = strip.features
@@ -61,16 +91,14 @@ class LookupMapper(TiledMapper):
 
 @dataclass
 class _LookupStrip(StripMap):
-    look_up: Callable[[np.ndarray, np.ndarray], object]
+    look_up: Callable[..., object]
     check: bool
     saw_infinity: bool = False
 
     def __call__(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
-        if groups is not None:
-            raise TypeError("Quantiles are looked up by feature, not by group.")
         self.saw_infinity |= self.check and bool(np.count_nonzero(np.isinf(x)))
         if z is not None:
-            self.look_up(x, z)
+            self.look_up(x, z, *(() if groups is None else (groups,)))
 
     def finish(self) -> Flags:
         return Flags.BAD_INPUT if self.saw_infinity else Flags.NONE

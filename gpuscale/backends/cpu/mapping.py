@@ -9,7 +9,7 @@ from ml_dtypes import finfo
 
 from gpuscale.backends.base import Flags, Mapper
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import Cut, Strip, arrange, packed, run_strips
+from gpuscale.backends.cpu.tiles import SMALL, Cut, Strip, arrange, packed, run_strips
 
 
 class StripMap(ABC):
@@ -46,7 +46,9 @@ class TiledMapper(Mapper):
             blocks.append(np.broadcast_to(groups, block.shape))
         blocks = arrange(*blocks)
         work = partial(self._map_strip, blocks, out is not None, check)
-        flags = reduce(or_, set(run_strips(work, blocks[0], self._cut(blocks[0]))))
+        # With groups, each parameter is gathered into an array of a tile's size.
+        cut = self._cut(blocks[0]) if groups is None else SMALL
+        flags = reduce(or_, set(run_strips(work, blocks[0], cut)))
         return flags if check else Flags.NONE
 
     def screen(self, block: np.ndarray) -> Flags:
@@ -56,8 +58,8 @@ class TiledMapper(Mapper):
         self, blocks: list[np.ndarray], writes: bool, check: bool, strip: Strip
     ) -> Flags:
         strip_map, flags = self._strip_map(blocks[0], strip, check), Flags.NONE
-        for tile, place, *groups in zip(*map(strip.tiles, blocks), strict=True):
-            x = packed(tile, self.precision)
+        for tile, place, *spread in zip(*map(strip.tiles, blocks), strict=True):
+            x, groups = packed(tile, self.precision), [each[..., :1, :] for each in spread]
             flags |= self._map_tile(strip_map, x, place if writes else None, *groups)
         return flags | strip_map.finish()
 

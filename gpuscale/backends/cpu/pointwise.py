@@ -10,6 +10,7 @@ import numpy as np
 from gpuscale.backends.base import Flags
 from gpuscale.backends.cpu.mapping import StripMap, TiledMapper, extremes
 from gpuscale.backends.cpu.ops import NumpyOps, SweepOps
+from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import HUGE_TILE, LANES, LARGE_TILE, LONG_RUN, Cut, Strip, spans
 from gpuscale.floats import FLOAT64, name_of
 from gpuscale.maps import Pointwise
@@ -36,11 +37,19 @@ class PointwiseMapper(TiledMapper):
             float(lowest.max() if lowest.ndim else lowest),
             float(highest.min() if highest.ndim else highest),
         )
+        self._by_feature: dict[tuple[int, int], np.ndarray] = {}
         self._untiled = [each[:, None] if each.ndim else each for each in sweeps.operands]
 
     @cached_property
     def table(self) -> dict[str, np.ndarray]:
         return self.map.table()
+
+    def by_feature(self, row: np.ndarray, features: int) -> np.ndarray:
+        """A row of `sweeps` as (features, groups), in which one feature's entries lie together."""
+        key = id(row), features
+        if key not in self._by_feature:
+            self._by_feature[key] = np.ascontiguousarray(row.reshape(-1, features).T)
+        return self._by_feature[key]
 
     def __call__(
         self,
@@ -100,29 +109,41 @@ class _PointwiseStrip(StripMap):
 
     def __call__(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
         sweeps = self.mapper.sweeps
-        columns = None if groups is None else self._columns(groups)
         if self.check or not sweeps.is_total:
             (least, most), (lowest, highest) = extremes(x), self.mapper.trusted_everywhere
             if not lowest <= least <= most <= highest:
-                self._note_doubts(x, z, self._columns(None) if columns is None else columns)
-        if z is not None and columns is None:
+                self._note_doubts(x, z, groups)
+        if z is not None and groups is None:
             sweeps.run(self.operands(), x, z)
         elif z is not None:
-            sweeps.run([_at(each, columns) for each in sweeps.operands], x, z)
+            operands = enumerate(sweeps.operands)
+            sweeps.run([self._gather(row, groups, slot) for slot, row in operands], x, z)
         if self.doubts and sum(len(doubt.x) for doubt in self.doubts) > CAREFUL_VALUES:
             self.flags = self.finish()
 
-    def _columns(self, groups: np.ndarray | None) -> np.ndarray:
-        """The table's column for each value, to broadcast against a tile."""
-        if groups is not None and self.width == 1:
-            return groups
-        features = np.arange(self.features.start, self.features.stop)[:, None]
-        return features if groups is None else groups * np.intp(self.width) + features
+    def _gather(self, row: np.ndarray, groups: np.ndarray | None, slot: int) -> np.ndarray:
+        """Each value's entry in one of the mapper's own rows, to broadcast against a tile."""
+        if not row.ndim:
+            return row
+        if groups is None:
+            return row[self.features, None]
+        groups, features = groups[..., 0, :], self.features.stop - self.features.start
+        out = scratch(f"gathered {slot}", (features * groups.size,), row.dtype)
+        # Without a mode, NumPy would gather into a buffer first.
+        if groups.shape[-1] == 1 and features == self.width:
+            out = out.reshape(*groups.shape[:-1], features)
+            return row.reshape(-1, features).take(groups[..., 0], 0, out, "clip")[..., None]
+        table = self.mapper.by_feature(row, self.width)[self.features]
+        out = table.take(groups, 1, out.reshape(features, *groups.shape), "clip")
+        return out.transpose(*range(1, groups.ndim), 0, -1)
 
-    def _note_doubts(self, x: np.ndarray, z: np.ndarray | None, columns: np.ndarray) -> None:
+    def _note_doubts(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
         sweeps = self.mapper.sweeps
-        lowest, highest = _at(sweeps.lowest, columns), _at(sweeps.highest, columns)
-        if x.ndim == 4 and columns.ndim == 2 and x.shape[3] < LONG_RUN:
+        lowest, highest = (
+            self._gather(sweeps.lowest, groups, 0),
+            self._gather(sweeps.highest, groups, 1),
+        )
+        if x.ndim == 4 and groups is None and x.shape[3] < LONG_RUN:
             # NumPy is slow to broadcast along short rows.
             lowest, highest = (
                 np.broadcast_to(end, x.shape[1:]).copy() for end in (lowest, highest)
@@ -131,7 +152,10 @@ class _PointwiseStrip(StripMap):
         outside |= x > highest
         if len(found := np.flatnonzero(outside)):
             where = np.unravel_index(found, x.shape)
-            self.doubts.append(Doubt(x[where], np.broadcast_to(columns, x.shape)[where], z, where))
+            columns = where[-2] + self.features.start
+            if groups is not None:
+                columns += np.broadcast_to(groups, x.shape)[where] * np.intp(self.width)
+            self.doubts.append(Doubt(x[where], columns, z, where))
 
     def finish(self) -> Flags:
         doubts, flags, self.doubts, self.flags = self.doubts, self.flags, [], Flags.NONE

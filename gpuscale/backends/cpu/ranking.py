@@ -1,6 +1,7 @@
 """`maps.Quantile` on a tile: a branch-free search among each column's distinct quantiles."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -125,14 +126,21 @@ class Ranker:
         rank = self.ranks.take(index, mode="clip", out=_OPS.scratch("lost", x))
         last = self.last if self.normal else None
         below, above = rank_between(_OPS, inside, lower, upper, rank, last, self._has_huge_gap)
-        if not self.normal:
-            return np.divide(below, self.last, out=out)
-        if below.dtype == np.float32:
-            return normal_score(_OPS, below, above, self.last, out)
-        tail = np.minimum(below, above, out=lower)
-        tail /= self.last
-        size = np.negative(ndtri(tail, out=tail), out=tail).clip(0, NORMAL_LIMIT, out=tail)
-        return _OPS.with_sign_of(np.abs(size, out=size), np.subtract(below, above, out=below), out)
+        return score_of(below, above, self.last, self.normal, out)
+
+
+def score_of(
+    below: np.ndarray, above: np.ndarray, last: Any, normal: bool, out: np.ndarray
+) -> np.ndarray:
+    """The output, from a rank's distances to 0 and to the `last`. Overwrites `below`."""
+    if not normal:
+        return np.divide(below, last, out=out)
+    if below.dtype == np.float32:
+        return normal_score(_OPS, below, above, last, out)
+    tail = np.minimum(below, above, out=_OPS.scratch("term", below))
+    tail /= last
+    size = np.negative(ndtri(tail, out=tail), out=tail).clip(0, NORMAL_LIMIT, out=tail)
+    return _OPS.with_sign_of(np.abs(size, out=size), np.subtract(below, above, out=below), out)
 
 
 def values_at(

@@ -1,0 +1,1 @@
+"""Scaling each group of rows on its own."""

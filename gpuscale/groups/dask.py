@@ -1,0 +1,187 @@
+"""Dask frames: summaries are merged where that is exact, and otherwise rows are shuffled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import dask
+import numpy as np
+
+from gpuscale.groups.fit import Call, GroupFit, input_options
+from gpuscale.groups.fitting import choose_columns, fit_all_rows, fit_pieces, open_for_fit
+from gpuscale.groups.keys import Keys, key_in_row
+from gpuscale.groups.padding import Columns
+from gpuscale.groups.pieces import Fitter, Piece, join
+from gpuscale.groups.rows import naming_groups, require_keys
+from gpuscale.inputs.readers import as_table
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.standard import StandardScaler
+from gpuscale.sources.base import Op, S, Source
+from gpuscale.streams.dask import DaskFrame
+from gpuscale.summaries import Extrema, Levels, Moments
+from gpuscale.typing import Counts, Floats
+
+FAN_IN = 8
+"""Summaries that one task merges."""
+
+
+def _require_by(by: Sequence[Any]) -> None:
+    if not by:
+        raise ValueError("A Dask frame must hold its own keys: name their columns with by=.")
+
+
+def fit_frame(scaler: Scaler, frame: Any, by: Sequence[Any], has_global: bool) -> GroupFit:
+    _require_by(by)
+    table = as_table(frame._meta)
+    assert table is not None
+    choose_columns(scaler, table, by)
+    data = DaskFrame(frame, input_options(scaler, afresh=True))
+    scaler._check_fit_input(data)
+    fit = _fit_merged if scaler._fits_in_one_pass() else _fit_shuffled
+    keys, pieces, backend = fit(scaler, data, frame[[*by, *scaler.columns]], by)
+    if has_global:
+        pieces.append(fit_all_rows(scaler, data, keys))
+    return GroupFit.of(scaler, data, keys, pieces, backend)
+
+
+def _no_rows() -> ValueError:
+    return ValueError("Found data with 0 sample(s) while a minimum of 1 is required.")
+
+
+def _renumbered(numbers: Counts, places: Counts, features: int) -> Counts:
+    group, feature = np.divmod(numbers, features)
+    return np.asarray(places[group] * features + feature)
+
+
+def _fit_shuffled(
+    scaler: Scaler, data: DaskFrame, frame: Any, by: Sequence[Any]
+) -> tuple[Keys, list[Piece], str]:
+    """The shuffle brings each group's rows into one partition, which is then fitted in memory."""
+    task = dask.delayed(partial(_fit_partition, scaler, by))
+    results = dask.compute(*map(task, frame.shuffle(on=list(by)).to_delayed()))
+    if not (results := [result for result in results if result]):
+        raise _no_rows()
+    keys, places = Keys.union([own for own, _, _ in results])
+    times = np.bincount(np.concatenate(places))
+    if times.max() > 1:
+        raise ValueError(
+            f"Dask's shuffle left the key {key_in_row(keys.columns, int(times.argmax()))!r} in "
+            "several partitions. Give the key columns the same dtype in all of them."
+        )
+    pieces = [
+        Piece(_renumbered(numbers, own, data.n_features), fitted)
+        for (_, some, _), own in zip(results, places, strict=True)
+        for numbers, fitted in some
+    ]
+    return keys, pieces, results[0][2]
+
+
+def _fit_partition(
+    scaler: Scaler, by: Sequence[Any], partition: Any
+) -> tuple[Keys, list[Piece], str] | None:
+    if not len(partition):
+        return None
+    keys, _, pieces, backend = fit_pieces(scaler, open_for_fit(scaler, partition, None, by))
+    return keys, pieces, backend
+
+
+class _Summarised(NamedTuple):
+    keys: Keys
+    summary: Any
+    """`Moments` or `Extrema`, with a column for each group and feature."""
+    lengths: Counts
+    epsilon: Floats | float
+    backend: Literal["cpu", "cuda"]
+
+
+def _fit_merged(
+    scaler: Scaler, data: DaskFrame, frame: Any, by: Sequence[Any]
+) -> tuple[Keys, list[Piece], str]:
+    features = data.n_features
+    level = list(map(dask.delayed(partial(_summarise, scaler, by)), frame.to_delayed()))
+    merge = dask.delayed(partial(_merge, features))
+    while len(level) > 1:
+        level = [merge(*level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]
+    if (found := level[0].compute()) is None:
+        raise _no_rows()
+    numbers, lengths = np.arange(len(found.keys) * features), found.lengths.repeat(features)
+    with naming_groups(data, found.keys):
+        piece = Fitter(scaler, features, found.epsilon).fit_source(_Merged(found), numbers, lengths)
+    return found.keys, [piece], found.backend
+
+
+def _summarise(scaler: Scaler, by: Sequence[Any], partition: Any) -> _Summarised | None:
+    def summarise(columns: Columns) -> tuple[Counts, Moments | Extrema]:
+        source = columns.source()
+        if isinstance(scaler, StandardScaler):
+            return columns.numbers, source.moments()
+        return columns.numbers, replace(source.extrema(), rows=0, dtype=np.dtype(float))
+
+    if not len(partition):
+        return None
+    rows = open_for_fit(scaler, partition, None, by)
+    keys, groups = Keys.of(rows.keys)
+    with naming_groups(rows.data, keys), rows.data.scope():
+        padded = rows.padded(groups, len(keys), scaler._fit_cost)
+        numbers, summaries = zip(*padded.map(summarise), strict=True)
+    summary = join(summaries, numbers, len(keys) * rows.data.n_features)
+    return _Summarised(keys, summary, padded.lengths, rows.data.epsilon, padded.backend_name)
+
+
+def _merge(features: int, *given: _Summarised | None) -> _Summarised | None:
+    if not (parts := [part for part in given if part is not None]):
+        return None
+    keys, places = Keys.union([part.keys for part in parts])
+    width, total = len(keys) * features, None
+    lengths, epsilon = np.zeros(len(keys), np.int64), parts[0].epsilon
+    for part, own in zip(parts, places, strict=True):
+        numbers = _renumbered(np.arange(len(own) * features), own, features)
+        spread = join([_empty(part.summary), part.summary], [np.arange(width), numbers], width)
+        total = spread if total is None else total.merge(spread)
+        lengths[own] += part.lengths
+        epsilon = np.maximum(epsilon, part.epsilon)
+    return _Summarised(keys, total, lengths, epsilon, parts[0].backend)
+
+
+def _empty(like: Any) -> Any:
+    """The summary of no rows, with one number for all columns."""
+    if isinstance(like, Moments):
+        return Moments(*np.array([0, np.nan, np.nan, np.nan]))
+    return replace(like, has_nan=False, minimum=np.nan, maximum=np.nan)
+
+
+@dataclass
+class _Merged(Source):
+    """Gives a scaler that fits in one pass the summary that it asks for."""
+
+    found: _Summarised
+
+    @property
+    def backend_name(self) -> Literal["cpu", "cuda"]:
+        return self.found.backend
+
+    def reduce(self, op: Op[S]) -> S:
+        summary: S = self.found.summary
+        return summary
+
+    def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
+        raise TypeError("Quantiles do not merge.")
+
+    def extrema_and_sample(self, rows: int) -> tuple[Extrema, Source]:
+        raise TypeError("A summary has no rows to draw.")
+
+
+def transform_frame(fit: GroupFit, frame: Any, call: Call) -> Any:
+    """Lazy. What does not depend on the values is checked now."""
+    _require_by(call.by)
+    require_keys(call.by, list(frame.columns))
+    example = fit.example
+    data = DaskFrame(frame, example._plan(call.inverse).options)
+    meta = data._mapped_example(example._map(call.inverse)).iloc[:0]
+    scale = partial(_scale_partition, fit, call, meta)
+    return frame.map_partitions(scale, meta=meta, enforce_metadata=False)
+
+
+def _scale_partition(fit: GroupFit, call: Call, meta: Any, partition: Any) -> Any:
+    return fit.transform(partition, call) if len(partition) else meta

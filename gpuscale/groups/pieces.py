@@ -1,0 +1,104 @@
+"""The wrapped scaler's own fit on some columns of groups and features, and joining such fits."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuscale.backends.arrays import namespace
+from gpuscale.backends.sorted_columns import sorted_quantiles
+from gpuscale.groups.padding import Columns
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.per_feature import one_for_each
+from gpuscale.scalers.quantile import QuantileTransformer
+from gpuscale.sources.base import Source
+from gpuscale.summaries import Levels
+from gpuscale.typing import Counts, Floats
+
+
+class Piece(NamedTuple):
+    numbers: Counts
+    """Of its columns: `group * features + feature`."""
+    fitted: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fitter:
+    scaler: Scaler
+    """Unfitted."""
+    features: int
+    epsilon: Floats | float
+
+    def fit_columns(self, columns: Columns) -> Piece:
+        source, scaler = columns.source(), self.scaler
+        if isinstance(scaler, QuantileTransformer) and scaler.method == "linear":
+            levels = np.minimum(columns.lengths, scaler.n_quantiles)
+            if levels.min() < scaler.n_quantiles:
+                source.extrema()  # Refuses infinity.
+                fitted = {"quantiles_": _short_quantiles(columns, levels), "n_quantiles_": levels}
+                return Piece(columns.numbers, fitted)
+        return self.fit_source(source, columns.numbers, columns.lengths)
+
+    def fit_source(self, source: Source, numbers: Counts, lengths: Counts) -> Piece:
+        """The source holds these columns, whose groups have so many rows."""
+        scaler, epsilon = copy.copy(self.scaler), self.epsilon
+        for name in scaler._per_feature:
+            if np.ndim(vars(scaler).get(name)):
+                each = one_for_each(scaler, name, self.features)
+                setattr(scaler, name, each[numbers % self.features])
+        if isinstance(scaler, QuantileTransformer):
+            scaler.subsample = None  # One draw for groups of unequal length would suit none.
+        is_shared = not isinstance(epsilon, np.ndarray)
+        source.epsilon = epsilon if is_shared else np.take(epsilon, numbers % self.features)
+        fitted = scaler._fit_source(source)
+        if "n_samples_seen_" in fitted and "_moments" not in fitted:
+            fitted["n_samples_seen_"] = lengths  # It counted rows, and so the padding too.
+        return Piece(numbers, fitted)
+
+
+class _OwnLevels(Levels):
+    """The denominator has an entry for each column. Levels beyond it repeat the maximum."""
+
+    def ranks(self, count: Counts) -> tuple[Counts, Floats]:
+        rank, fraction = super().ranks(count)
+        last = np.maximum(count - 1, 0)
+        return np.minimum(rank, last), fraction * (rank < last)
+
+
+def _short_quantiles(columns: Columns, levels: Counts) -> Floats:
+    """For groups with a level for each row. Selection would take the same levels of them all."""
+    block = columns.block
+    ascending = block.transpose(1, 0, 2).astype(np.float64, order="C").reshape(len(levels), -1)
+    steps: Any = np.maximum(levels - 1, 1).astype(np.float64)
+    wanted = _OwnLevels(np.arange(levels.max(), dtype=np.float64), steps)
+    return sorted_quantiles(namespace(block).sort(ascending), wanted)
+
+
+def join(values: Sequence[Any], numbers: Sequence[Counts], width: int) -> Any:
+    """One fitted value or summary of so many columns, from those of the pieces.
+
+    A piece has an array that ends in its columns, one number for them all, or None for NaN.
+    """
+    given = [value for value in values if value is not None]
+    if not given:
+        return None
+    first = given[0]
+    if isinstance(first, dict) or dataclasses.is_dataclass(first):
+        parts = [value if isinstance(value, dict) else _fields_of(value) for value in values]
+        whole = {name: join([part[name] for part in parts], numbers, width) for name in parts[0]}
+        return whole if isinstance(first, dict) else type(first)(**whole)
+    arrays = [value for value in given if np.ndim(value)]
+    if not arrays and all(value is first or value == first or value != value for value in values):
+        return first
+    like = np.asarray((arrays or given)[0])
+    whole = np.empty((*like.shape[:-1], width), like.dtype)
+    for value, columns in zip(values, numbers, strict=True):
+        whole[..., columns] = np.nan if value is None else value
+    return whole
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

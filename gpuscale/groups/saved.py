@@ -1,0 +1,70 @@
+"""A fit by groups as the fields of a file, and back."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuscale.groups.factors import factorize
+from gpuscale.groups.fit import GroupFit
+from gpuscale.groups.keys import Keys, key_columns
+from gpuscale.groups.tables import GroupTable, RaggedTable, WideTable
+from gpuscale.maps.ragged import stored_levels
+from gpuscale.scalers import stored
+from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.quantile import QuantileTransformer
+from gpuscale.scalers.stored import LOCATION, Field, Nested, Values, require
+
+
+class _Levels(Field):
+    """A positive whole number for each group."""
+
+    def parse(self, name: str, value: Any, features: int) -> Any:
+        is_list = isinstance(value, list) and set(map(type, value)) == {int}
+        require(is_list and min(value) > 0, f"{name!r} must be a list of positive integers")
+        return np.array(value, np.int64)
+
+
+_KEYS = stored.Keys(None, needed=True)
+FIELDS = {
+    "keys": _KEYS,
+    "first_group": Nested(None, needed=True),
+    "all_groups": Nested(None),
+    "levels": _Levels(None),
+    "quantiles": Field(None, LOCATION, is_table=True),
+}
+
+
+def extract(fit: GroupFit) -> Values:
+    values = {"keys": _KEYS.read(fit.keys, "portable"), "first_group": fit.example}
+    if isinstance(fit.table, WideTable):
+        return values | {"all_groups": fit.table.scaler}
+    return values | {"levels": fit.table.levels.tolist(), "quantiles": fit.table.quantiles}
+
+
+def restore(values: Values, features: int) -> GroupFit:
+    example = values["first_group"]
+    is_alike = isinstance(example, Scaler) and example.n_features_in_ == features
+    require(is_alike, f"'first_group' must be a column scaler of {features} features")
+    keys, places = Keys.of([factorize(column) for column in key_columns(values["keys"])])
+    require(places == np.arange(len(places)), "'keys' must be distinct, and ascend")
+    table = _table(values, example, features)
+    require(len(table) - len(keys) in (0, 1), f"{len(keys)} keys, but {len(table)} groups' fits")
+    return GroupFit(keys, table, example)
+
+
+def _table(values: Values, example: Scaler, features: int) -> GroupTable:
+    wide, levels, quantiles = (values[name] for name in ("all_groups", "levels", "quantiles"))
+    if not isinstance(example, QuantileTransformer):
+        is_alike = type(wide) is type(example) and not wide.n_features_in_ % features
+        require(
+            is_alike, "'all_groups' must be like 'first_group', with its features in each group"
+        )
+        return WideTable(wide, features)
+    require(levels is not None and quantiles is not None, "'levels' or 'quantiles' is null")
+    rows = sum(stored_levels(levels).tolist())
+    require(len(quantiles) == rows, f"'quantiles' must have {rows} rows for these 'levels'")
+    table = RaggedTable(quantiles, levels)
+    ordered = (quantiles[1:] >= quantiles[:-1]) | np.isnan(quantiles[1:]) & np.isnan(quantiles[:-1])
+    ordered[table.starts[1:] - 1] = True
+    require(ordered, "each group's column of 'quantiles' must ascend, or be all NaN")
+    return table

@@ -1,0 +1,140 @@
+"""A `GroupScaler` as a frozen `torch.nn.Module`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import NotFittedError
+from torch import Tensor
+
+from gpuscale.groups import operators
+from gpuscale.groups.fit import GroupFit
+from gpuscale.groups.scaler import GroupScaler
+from gpuscale.inputs.base import reshape_error
+from gpuscale.inputs.dense import feature_axis
+from gpuscale.maps import Map
+from gpuscale.maps.ragged import RaggedQuantile, first_rows, stored_levels
+from gpuscale.nn import state
+from gpuscale.nn.base import ScalingModule
+from gpuscale.nn.statistics import Statistics
+
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class GroupScalerLayer(ScalingModule):
+    """Scales each row as its group was fitted. `GroupScaler.to_torch()` builds it.
+
+    Dtypes, casts and checkpoints behave as in `ScalerLayer`. An index outside `groups_` gives NaN,
+    or with `unseen="global"` takes the fit on all rows.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from gpuscale import GroupScaler, MinMaxScaler
+    >>> layer = GroupScaler(MinMaxScaler()).fit([0, 2, 10, 50], groups=list("aabb")).to_torch()
+    >>> layer(torch.tensor([20.0, 1.0]), torch.tensor([1, 0]))
+    tensor([0.2500, 0.5000])
+    """
+
+    def __init__(self, scaler: GroupScaler, invert: bool = False) -> None:
+        scaler._validate_params()
+        super().__init__(f"Group{type(scaler.scaler).__name__}", invert)
+        self.channel_axis, rows = scaler.scaler.channel_axis, state.UNFITTED
+        if hasattr(scaler, "n_features_in_"):
+            fit = scaler._fitted()
+            if order := fit.example._column_order():
+                order.positions(len(order.scaled), "its layer")  # Refuses two readings.
+            rows = _encode(fit, scaler.unseen == "global" and fit.has_global)
+        self.add_module(self.scaler_name, _GroupStatistics(rows, self.invert, 0))
+
+    def forward(self, x: Tensor, index: Tensor) -> Tensor:
+        """`index` holds positions in `groups_`, in the shape of the axes that x starts with."""
+        result, statistics = self._result_dtype(x), self._modules[self.scaler_name]
+        if statistics.map is None:
+            raise NotFittedError(self._unfitted_message())
+        self._require_values(statistics, x)
+        width = statistics.width
+        if x.ndim == 1 and width > 1:
+            raise reshape_error("1D")
+        if x.ndim == 1 or (self.invert and width == 1):
+            return self._scale(statistics, x.unsqueeze(-1), index).squeeze(-1).to(result)
+        axis = feature_axis(x.ndim, self.channel_axis, self.scaler_name)
+        if not torch.jit.is_tracing() and x.shape[axis] != width:
+            raise ValueError(
+                f"X has {x.shape[axis]} features, but {self.scaler_name} is expecting {width} "
+                "features as input."
+            )
+        return self._scale(statistics, x.movedim(axis, -1), index).movedim(-1, axis).to(result)
+
+    def _scale(self, statistics: "_GroupStatistics", x: Tensor, index: Tensor) -> Tensor:
+        if not isinstance(index, Tensor) or index.dtype not in _INDEX_DTYPES:
+            given = index.dtype if isinstance(index, Tensor) else type(index).__name__
+            raise TypeError(f"index must be a tensor of positions in groups_, not {given}.")
+        if not torch.jit.is_tracing() and index.shape != x.shape[:-1][: index.ndim]:
+            raise ValueError(
+                f"index has the shape {tuple(index.shape)}, but the rows of X have the shape "
+                f"{tuple(x.shape[:-1])}."
+            )
+        index, count = index.to(x.device, torch.int64), statistics.group_count
+        known, has_global = (index >= 0) & (index < count), "has_global" in statistics.shapes
+        groups = torch.where(known, index, count if has_global else 0)
+        table = {name: row.to(x.device) for name, row in statistics.table().items()}
+        z = operators.apply(statistics.map, table, x, groups, statistics.most_levels)
+        if has_global:
+            return z
+        return torch.where(known.reshape([*known.shape, *[1] * (z.ndim - known.ndim)]), z, math.nan)
+
+    def extra_repr(self) -> str:
+        return f"invert={self.invert}, channel_axis={self.channel_axis}"
+
+
+def _encode(fit: GroupFit, has_global: bool) -> dict[str, Any]:
+    rows = state.encode(fit.map(False), fit.example.n_features_in_, 0)
+    rows["n_groups"] = np.array(float(len(fit.keys)))
+    return rows | ({"has_global": np.ones(())} if has_global else {})
+
+
+def _decode(rows: state.Rows, inverse: bool) -> Map:
+    if "quantiles" not in rows:
+        return state.decode(rows, inverse)
+    levels = rows["levels"].round().astype(np.int64)
+    return RaggedQuantile(
+        rows["quantiles"], "output_normal" in rows, inverse=inverse, levels=levels
+    )
+
+
+class _GroupStatistics(Statistics):
+    """The rows of `state` for the map of all groups, with `n_groups` and perhaps `has_global`."""
+
+    group_count = most_levels = 0
+
+    def _adopt(self, rows: state.Rows, device: torch.device | None = None) -> None:
+        self.hold(rows, device)
+        self.shapes = {name: row.shape for name, row in rows.items()}
+        if len(rows) > 1:
+            self.map = map = _decode(self._copied(rows), self.invert)
+            self.width, self.group_count = (
+                round(float(rows[k])) for k in ("n_features", "n_groups")
+            )
+            self.table_names, self.most_levels = list(map.table()), operators.most_levels(map)
+
+    def _checked(self, rows: state.Rows) -> state.Rows:
+        if len(rows) == 1 or not rows["n_features"] >= 0:
+            return super()._checked(rows)
+        map: Any = _decode(rows, False)
+        width, groups = (round(float(rows[name])) for name in ("n_features", "n_groups"))
+        whole = state.encode(map, width, 0)
+        fits = self.width in (0, width) and all(rows[k].shape == v.shape for k, v in whole.items())
+        if map.family == "lookup":
+            stored = len(map.levels)
+            fits &= map.quantiles.shape == (stored_levels(map.levels).sum(), width)
+            fits &= np.array_equal(rows["starts"].round(), first_rows(map.levels))
+        else:
+            columns = {row.shape[-1] for row in whole.values() if row.ndim}
+            stored, fits = min(columns) / max(width, 1), fits and len(columns) == 1
+        if not fits or stored - groups not in ((1,) if "has_global" in rows else (0, 1)):
+            raise ValueError(
+                "size mismatch: the features, groups and shapes do not belong together."
+            )
+        return {name: rows[name] for name in (*whole, "n_groups", "has_global") if name in rows}

@@ -1,0 +1,102 @@
+"""Tensors by group: `to_torch()`, and transforms that autograd follows."""
+
+import copy
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.exceptions import NotFittedError
+
+import gpuscale as gs
+from tests.groups.common import SCALERS, panel
+
+torch = pytest.importorskip("torch")
+
+FAMILIES = ["standard", "yeo-johnson", "normal scores"]
+
+
+def fitted(name, **options):
+    X, keys = panel()
+    scaler = gs.GroupScaler(SCALERS[name], **options).fit(X, groups=keys)
+    return scaler, torch.tensor(X), torch.tensor(keys), torch.tensor((keys - 10) // 3)
+
+
+@pytest.mark.parametrize("name", SCALERS)
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float64, 1e-9), (torch.float32, 2e-5)])
+def test_the_layer_gives_the_transform(name, dtype, bound):
+    scaler, x, keys, index = fitted(name)
+    x = x.to(dtype)
+    z = scaler.transform(x, keys)
+    assert scaler.to_torch()(x, index).dtype == z.dtype == dtype
+    assert_allclose(scaler.to_torch()(x, index), z, bound, bound)
+    assert_allclose(
+        scaler.to_torch(True)(z, index), scaler.inverse_transform(z, keys), bound, bound
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_index_out_of_range(name):
+    index = torch.tensor([-1, 12, 2**40, 3])
+    scaler, x, *_ = fitted(name)
+    x = x[:4].nan_to_num()
+    assert scaler.to_torch()(x, index).isnan().all(1).tolist() == [True, True, True, False]
+    scaler, *_ = fitted(name, unseen="global")
+    assert_allclose(scaler.to_torch()(x, index), scaler.transform(x, [0, 0, 0, 19]), atol=1e-9)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_checkpoint_fills_an_unfitted_layer_and_survives_half(name):
+    scaler, x, _, index = fitted(name, unseen="global")
+    want, layer = scaler.to_torch()(x, index), gs.GroupScaler(SCALERS[name]).to_torch()
+    with pytest.raises(NotFittedError):
+        layer(x, index)
+    saved = scaler.to_torch().half().state_dict()
+    layer.load_state_dict(saved)
+    assert_allclose(copy.deepcopy(layer)(x, index), want, 0, 0)
+    assert_allclose(layer.half()(x, index), want.half(), 0, 0)
+    key = next(key for key in saved if key.endswith("n_groups"))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        layer.load_state_dict(saved | {key: saved[key] + 1})
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("invert", [False, True])
+def test_graphs(name, invert):
+    scaler, x, _, index = fitted(name)
+    layer, x = scaler.to_torch(invert), x.tanh() if invert else x
+    rows = torch.export.Dim("rows")
+    exported = torch.export.export(layer, (x[:5], index[:5]), dynamic_shapes=[{0: rows}] * 2)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    for graph in (exported.module(), compiled):
+        assert_allclose(graph(x, index), layer(x, index), 1e-9, 1e-9)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_gradients(name):
+    scaler, x, keys, index = fitted(name)
+    rows = (keys >= 19) & (keys <= 25) & ~x.isnan().any(1)
+    x, keys, index = (x[rows][:6] + 0.013).requires_grad_(), keys[rows][:6], index[rows][:6]
+    layer = scaler.to_torch()
+    assert torch.autograd.gradcheck(lambda x: layer(x, index), x)
+    assert torch.autograd.gradcheck(lambda x: scaler.transform(x, keys), x)
+    with pytest.raises(RuntimeError, match="statistics"):
+        scaler.fit_transform(x, groups=keys).sum().backward()
+
+
+def test_windows_take_one_index_each():
+    X, keys = panel()
+    scaler = gs.GroupScaler(gs.StandardScaler(channel_axis=-1)).fit(X, groups=keys)
+    x = np.random.default_rng(0).normal(size=(2, 5, 3))
+    z = scaler.to_torch()(torch.tensor(x), torch.tensor([3, 1]))
+    assert_allclose(z, scaler.transform(x, [19, 13]), atol=1e-12)
+
+
+def test_bad_calls():
+    scaler, x, _, index = fitted("standard")
+    layer = scaler.to_torch()
+    with pytest.raises(ValueError, match="index has the shape"):
+        layer(x, index[:1])
+    with pytest.raises(TypeError, match="positions in groups_"):
+        layer(x, index.float())
+    with pytest.raises(ValueError, match="expecting 3 features"):
+        layer(x[:, :2], index)

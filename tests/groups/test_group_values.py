@@ -1,0 +1,126 @@
+"""Each group gets what it would get alone, on either device."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+
+import gpuscale as gs
+from tests.groups.common import SCALERS, fitted_alone, one_by_one, panel, tolerance
+
+each_scaler = pytest.mark.parametrize("scaler", SCALERS.values(), ids=SCALERS)
+
+
+@each_scaler
+@pytest.mark.parametrize(("dtype", "order"), [(np.float64, "C"), (np.float32, "F")])
+def test_ragged_groups(scaler, dtype, order, device):
+    X, keys = panel()
+    X = np.asarray(X, dtype, order)
+    grouped = gs.GroupScaler(clone(scaler).set_params(device=device))
+    Z, close = grouped.fit_transform(X, groups=keys), tolerance(scaler, dtype)
+    assert (Z.dtype, grouped.backend_) == (dtype, device)
+    assert_allclose(Z, one_by_one(scaler, X, keys), **close)
+    new = X + dtype(0.25)
+    assert_allclose(grouped.transform(new, keys), one_by_one(scaler, X, keys, new), **close)
+    back = one_by_one(scaler, X, keys, Z, "inverse_transform")
+    assert_allclose(grouped.inverse_transform(Z, keys), back, **close)
+
+
+@each_scaler
+def test_scaler_for_gives_the_plain_scaler(scaler):
+    X, keys = panel()
+    grouped = gs.GroupScaler(scaler).fit(X, groups=keys)
+    assert_array_equal(grouped.groups_, np.unique(keys))
+    for key in grouped.groups_:
+        found, alone = grouped.scaler_for(key), fitted_alone(scaler, X[keys == key])
+        assert type(found) is type(scaler)
+        assert found.get_params() == scaler.get_params()
+        for name in (name for name in vars(alone) if name.endswith("_") and name != "backend_"):
+            assert np.shape(getattr(found, name)) == np.shape(getattr(alone, name)), name
+            assert_allclose(getattr(found, name), getattr(alone, name), **tolerance(scaler))
+        rows = X[keys == key]
+        assert_allclose(found.transform(rows), alone.transform(rows), **tolerance(scaler))
+
+
+@pytest.mark.parametrize("name", ["standard", "robust", "box-cox", "quantile"])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shuffled", [False, True], ids=["sorted", "shuffled"])
+@pytest.mark.parametrize(
+    "lengths", [(800,) * 40, (25_000, *range(1, 140, 4))], ids=["even", "ragged"]
+)
+def test_many_blocks_and_tiles(name, order, shuffled, lengths, monkeypatch):
+    monkeypatch.setattr("gpuscale.groups.padding.BLOCK_VALUES", 5000)
+    X, keys = panel(lengths, shuffled=shuffled)
+    X, scaler = np.asarray(X, order=order), SCALERS[name]
+    Z = gs.GroupScaler(scaler).fit_transform(X, groups=keys)
+    assert_allclose(Z, one_by_one(scaler, X, keys), **tolerance(scaler))
+
+
+@each_scaler
+def test_unseen_keys_can_take_the_fit_on_all_rows(scaler):
+    X, keys = panel()
+    grouped = gs.GroupScaler(scaler, unseen="global").fit(X, groups=keys)
+    given = np.where(keys == 19, np.nan, np.where(keys == 37, 5, keys))
+    unseen, whole = np.isin(keys, [19, 37]), fitted_alone(scaler, X).transform(X)
+    want = np.where(unseen[:, None], whole, one_by_one(scaler, X, keys))
+    assert_allclose(grouped.transform(X, given), want, **tolerance(scaler))
+    assert_allclose(grouped.scaler_for(5).transform(X), whole, **tolerance(scaler))
+
+
+def test_one_extreme_group_leaves_the_others_alone():
+    X = np.array([1.7e308, -1.7e308, -1.7e308, 1e-300, 3e-300, 2e-300, 1e9 + 1, 1e9 + 2, 1e9, 5])
+    keys = np.array([0, 0, 0, 1, 1, 1, 2, 2, 2, 2])
+    for scaler in (gs.StandardScaler(ddof=1), gs.MinMaxScaler(), gs.RobustScaler()):
+        Z = gs.GroupScaler(scaler).fit_transform(X, groups=keys)
+        assert_allclose(Z, one_by_one(scaler, X, keys), 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint8, bool, np.float16])
+def test_other_dtypes(dtype, device):
+    X, keys = panel()
+    X = abs(np.nan_to_num(X)).clip(max=200).astype(dtype)
+    Z = gs.GroupScaler(gs.MinMaxScaler(device=device)).fit_transform(X, groups=keys)
+    assert Z.dtype == (np.float16 if dtype == np.float16 else np.float64)
+    assert_allclose(Z, one_by_one(gs.MinMaxScaler(), X.astype(Z.dtype), keys), atol=1e-12)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_images_take_a_key_each(axis):
+    X, keys = np.random.default_rng(0).normal(size=(7, 3, 4, 2)), np.array([1, 0, 1, 1, 2, 0, 1])
+    scaler = gs.StandardScaler(channel_axis=axis)
+    Z = gs.GroupScaler(scaler).fit_transform(X, groups=keys)
+    assert_allclose(Z, one_by_one(scaler, X, keys), atol=1e-12)
+
+
+def test_a_forecast_of_one_feature_is_inverted_in_its_own_shape():
+    grouped = gs.GroupScaler(gs.MinMaxScaler()).fit([0, 10, 100, 300], groups=list("aabb"))
+    forecast = np.array([[0.0, 0.5, 1.0], [1.0, 2.0, 0.1]])
+    assert_allclose(grouped.inverse_transform(forecast, ["b", "a"]), [[100, 200, 300], [10, 20, 1]])
+
+
+def test_quantile_tables_follow_the_rows():
+    keys = np.r_[np.arange(20_000), np.full(5000, -1)]
+    grouped = gs.GroupScaler(gs.QuantileTransformer()).fit(np.arange(25_000.0), groups=keys)
+    assert grouped._fit.table.quantiles.size == 2 * 20_000 + 1000
+
+
+@pytest.mark.parametrize("name", ["standard", "min-max", "robust", "quantile"])
+def test_launches_do_not_grow_with_the_groups(name, cupy, emulator):
+    def launches(copies):
+        X, keys = map(cupy.asarray, panel((3, 5, 6, 24, 30) * copies))
+        emulator.clear()
+        Z = gs.GroupScaler(SCALERS[name]).fit_transform(X, groups=keys)
+        assert isinstance(Z, cupy.ndarray)
+        return len(emulator.launches)
+
+    # CuPy's own scans take a few more on longer arrays.
+    assert launches(60) <= launches(2) + 6
+
+
+def test_device_values_stay_on_the_device(cupy, emulator):
+    X, keys = panel((2000, 3000, 1500))
+    there = cupy.asarray(X), None, cupy.asarray(keys)
+    emulator.clear()
+    Z = gs.GroupScaler(gs.RobustScaler()).fit_transform(*there)
+    assert sum(c.size for c in emulator.copies if c.from_device and not c.to_device) < 2000
+    assert_allclose(Z.get(), one_by_one(gs.RobustScaler(), X, keys), 1e-12, 1e-12)
