@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from scipy.sparse._sparsetools import csr_matmat_maxnnz
+from scipy.sparse._sparsetools import csr_count_blocks
 from sklearn.utils._param_validation import (
     Interval,
     InvalidParameterError,
@@ -16,7 +16,7 @@ __all__ = [
     "InvalidParameterError",
     "Options",
     "StrOptions",
-    "csr_matmat_maxnnz",
+    "csr_count_blocks",
     "input_positions",
     "validate_parameter_constraints",
 ]

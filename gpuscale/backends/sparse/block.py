@@ -85,14 +85,10 @@ class SparseBlock:
         if stop - start == len(self):
             return self, slice(None)
         entries = slice(int(self.indptr[start]), int(self.indptr[stop]))
-        part = replace(
-            self,
-            data=self.data[entries],
-            indices=self.indices[entries],
-            indptr=self.indptr[start : stop + 1] - entries.start,
-            shape=(stop - start, self.shape[1]) if self.by_rows else (self.shape[0], stop - start),
-        )
-        return part, entries
+        indptr = self.indptr[start : stop + 1] - entries.start
+        shape = (stop - start, self.shape[1]) if self.by_rows else (self.shape[0], stop - start)
+        arrays = self.data[entries], self.indices[entries], indptr
+        return SparseBlock(self.xp, *arrays, shape, self.by_rows, self.zeros_count), entries
 
     def to_scipy(self) -> Any:
         container = scipy.sparse.csr_array if self.by_rows else scipy.sparse.csc_array

@@ -5,8 +5,10 @@ precision it leaves to the general backend.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial, reduce
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +21,12 @@ from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.backends.sparse.mapping import RowMapper
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
-from gpuscale.private_apis import csr_matmat_maxnnz
+from gpuscale.private_apis import csr_count_blocks
 from gpuscale.summaries import Extrema, Moments
 from gpuscale.typing import Array, Counts, Floats
 
 Vectors = list[np.ndarray]
+S = TypeVar("S", Extrema, Moments)
 
 ENTRIES = 1 << 17
 SUMMED_ROWS = 1 << 13
@@ -31,8 +34,8 @@ SUMMED_ROWS = 1 << 13
 STRIPES = 8
 """Runs of rows are merged in up to this many fixed stripes, so the thread count changes no bit."""
 PROBED_ROWS = 8
-MARKED_WIDTH = 1 << 17
-"""Up to this length, a mark for each position in a line stays in the cache."""
+MARKED_WIDTH = 1 << 22
+"""Up to this length, a mark for each position in a line stays in the last cache."""
 
 
 class HostRowMapper(RowMapper):
@@ -58,52 +61,10 @@ class HostSparseBackend(SparseBackend):
         return threads.run(function, items)
 
     def extrema(self, block: SparseBlock) -> Extrema:
-        gaps = _has_gaps(block) & block.zeros_count
-        all_gaps = gaps.all()
-
-        def reach(run: Run) -> Vectors:
-            """Per column: the negated minimum, the maximum, and 1 if it holds NaN."""
-            part, _ = block.cut(run)
-            values, lowest = part.data, np.fmin.reduce(part.data, initial=np.inf)
-            depth, height, has_nan = np.full((3, part.shape[1]), -np.inf, values.dtype)
-            missing = np.isnan(values)
-            if missing.any():
-                has_nan[part.coordinates()[1][missing]] = 1
-            if not (all_gaps and lowest >= 0):
-                _raise_to(depth, part, np.fmax(-values, -np.inf))
-            _raise_to(height, part, np.fmax(values, -np.inf) if missing.any() else values)
-            return [depth, height, has_nan]
-
-        depth, height, has_nan = _over_columns(reach, np.maximum, block, _column_runs(block))
-        floor = np.where(gaps, 0.0, -np.inf)
-        minimum, maximum = 0.0 - np.maximum(depth, floor), np.maximum(height, floor) + 0.0
-        empty = minimum > maximum
-        minimum[empty] = maximum[empty] = np.nan
-        return Extrema(block.shape[0], has_nan > 0, minimum, maximum).require_finite()
+        return _of_used_columns(_extrema, block)
 
     def moments(self, block: SparseBlock, weights: Array | None = None) -> Moments:
-        features = block.shape[1]
-        if not block.by_rows or features < max(2 * len(block.data), ENTRIES):
-            return self._summed_moments(block, weights)
-        # Most columns of hashed features are empty, and one of them can stand for them all.
-        used = np.zeros(features, bool)
-        used[block.indices] = True
-        columns = np.flatnonzero(used)
-        places = np.empty(features, block.indices.dtype)
-        places[columns] = np.arange(len(columns))
-        shape = block.shape[0], len(columns) + 1
-        narrow = replace(block, indices=places.take(block.indices), shape=shape)
-        try:
-            found = self._summed_moments(narrow, weights)
-        except BadColumnError as error:
-            raise error.named(int(columns[int(error.column)])) from None
-
-        def widened(vector: Floats) -> Floats:
-            wide = np.full(features, vector[-1]) if vector[-1] else np.zeros(features)
-            wide[columns] = vector[:-1]
-            return wide
-
-        return Moments(*map(widened, vars(found).values()))
+        return _of_used_columns(partial(self._summed_moments, weights=weights), block)
 
     def _summed_moments(self, block: SparseBlock, weights: Array | None) -> Moments:
         """From the sums of x and x squared, which do not cancel where a column has many zeros."""
@@ -137,29 +98,78 @@ class HostSparseBackend(SparseBackend):
         return Moments(count, mean, low, std)
 
 
+def _of_used_columns(summarise: Callable[[SparseBlock], S], block: SparseBlock) -> S:
+    """Most columns of hashed features are empty, and one of them can stand for them all."""
+    features = block.shape[1]
+    if not block.by_rows or features < max(2 * len(block.data), ENTRIES):
+        return summarise(block)
+    used = np.zeros(features, bool)
+    used[block.indices] = True
+    columns = np.flatnonzero(used)
+    places = np.empty(features, block.indices.dtype)
+    places[columns] = np.arange(len(columns))
+    shape = block.shape[0], len(columns) + 1
+    try:
+        found = summarise(replace(block, indices=places.take(block.indices), shape=shape))
+    except BadColumnError as error:
+        raise error.named(int(columns[int(error.column)])) from None
+
+    def widened(vector: np.ndarray) -> np.ndarray:
+        wide = np.full(features, vector[-1]) if vector[-1] else np.zeros(features, vector.dtype)
+        wide[columns] = vector[:-1]
+        return wide
+
+    vectors = {name: each for name, each in vars(found).items() if isinstance(each, np.ndarray)}
+    return replace(found, **{name: widened(vector) for name, vector in vectors.items()})
+
+
+def _extrema(block: SparseBlock) -> Extrema:
+    gaps = _has_gaps(block) & block.zeros_count
+    all_gaps = gaps.all()
+
+    def reach(run: Run) -> Vectors:
+        """Per column: the negated minimum, the maximum, and whether it holds NaN."""
+        part, _ = block.cut(run)
+        values, lowest = part.data, part.data.min(initial=np.inf)
+        depth, height = np.full((2, part.shape[1]), 0 if all_gaps else -np.inf, values.dtype)
+        has_nan = np.zeros(part.shape[1], bool)
+        if np.isnan(lowest):
+            has_nan[part.coordinates()[1][np.isnan(values)]] = True
+        if not (all_gaps and lowest >= 0):
+            _raise_to(depth, part, np.negative(values), np.isnan(lowest))
+        _raise_to(height, part, values, np.isnan(lowest))
+        return [depth, height, has_nan]
+
+    depth, height, has_nan = _over_columns(reach, np.maximum, block, _column_runs(block))
+    if not all_gaps:
+        depth, height = np.maximum([depth, height], np.where(gaps, 0.0, -np.inf))
+        empty = -depth > height
+        depth[empty] = height[empty] = np.nan
+    # Adding to zero turns -0.0 into 0.0, and widens to float64.
+    zero = np.float64(0)
+    return Extrema(block.shape[0], has_nan, zero - depth, zero + height).require_finite()
+
+
 def has_duplicates(block: SparseBlock) -> bool:
     """Whether a position is stored twice. Both ways are much faster than sorting the matrix."""
     width = block.shape[block.by_rows]
 
-    def by_marks(identity: Array, run: Run) -> bool:
-        # SciPy's first step of a product counts its entries: here, the distinct positions.
+    def by_marks(run: Run) -> bool:
+        # SciPy counts the filled blocks of 1 x 1: the distinct positions.
         part, _ = block.cut(run)
-        distinct = csr_matmat_maxnnz(
-            len(part), width, part.indptr, part.indices, identity, identity
-        )
+        distinct = csr_count_blocks(len(part), width, 1, 1, part.indptr, part.indices)
         return bool(distinct < len(part.data))
 
     def by_sorting(run: Run) -> bool:
         part, _ = block.cut(run)
-        key = np.int32 if len(part) * width < 2**31 else np.int64
-        keys = part.per_entry(np.arange(len(part), dtype=key) * width) + part.indices
+        keys = part.per_entry(np.arange(len(part), dtype=np.int64) * width) + part.indices
         keys.sort()
         return bool((keys[1:] == keys[:-1]).any())
 
-    if width > MARKED_WIDTH:
-        return any(threads.run(by_sorting, block.runs(ENTRIES)))
-    identity = np.arange(width + 1, dtype=block.indices.dtype)
-    return any(threads.run(partial(by_marks, identity), block.runs(2 * ENTRIES)))
+    # Each run clears all the marks, which must not cost more than setting them.
+    if width > min(MARKED_WIDTH, 16 * len(block.data)):
+        return any(threads.run(by_sorting, block.runs(ENTRIES // 4)))
+    return any(threads.run(by_marks, block.runs(max(ENTRIES, width // 4))))
 
 
 def _column_runs(block: SparseBlock, most_lines: int | None = None) -> list[Run]:
@@ -209,15 +219,17 @@ def _reduce_lines(operation: np.ufunc, block: SparseBlock, values: Array, empty:
     return result
 
 
-def _raise_to(maxima: Array, block: SparseBlock, values: Array) -> None:
-    """Sets each column's entry of `maxima`, which starts at -inf, to its largest value."""
+def _raise_to(maxima: Array, block: SparseBlock, values: Array, has_nan: bool) -> None:
+    """Raises each column's entry of `maxima` to its largest value."""
+    if has_nan:
+        values = np.fmax(values, -np.inf)  # `np.fmax.at` is far slower than `np.maximum.at`.
     if block.by_rows:
         np.maximum.at(maxima, block.indices, values)
     else:
-        maxima[:] = _reduce_lines(np.maximum, block, values, -np.inf)
+        np.maximum(maxima, _reduce_lines(np.maximum, block, values, -np.inf), out=maxima)
 
 
-def _has_gaps(block: SparseBlock) -> np.ndarray:
+def _has_gaps(block: SparseBlock) -> np.ndarray | np.bool_:
     """Whether each column has a row that is not stored."""
     rows, features = block.shape
     if not block.by_rows:
@@ -225,9 +237,10 @@ def _has_gaps(block: SparseBlock) -> np.ndarray:
     # A few rows nearly always show that no column is full, which saves counting.
     probed = range(0, rows, -(-rows // PROBED_ROWS))
     seen = np.concatenate([block.indices[slice(*block.indptr[row : row + 2])] for row in probed])
-    gaps = np.bincount(seen, minlength=features) < len(probed)
-    if gaps.all():
-        return gaps
+    seen.sort()
+    last_of_run = seen[len(probed) - 1 :]
+    if not (last_of_run == seen[: len(last_of_run)]).any():
+        return np.True_
 
     def count(run: Run) -> Vectors:
         return [np.bincount(block.cut(run)[0].indices, minlength=features)]
@@ -240,11 +253,13 @@ def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Vectors:
     part, _ = block.cut(run)
     if part.by_rows:
         factors = np.ones(len(part)) if weights is None else weights[slice(*run)]
+        # A row of weights times the matrix, as the transpose times a column.
+        transpose = replace(part, shape=part.shape[::-1], by_rows=False).to_scipy()
 
         def total(terms: Floats) -> Floats:
-            # A row of weights times the matrix, as the transpose times a column.
-            transpose = replace(part, data=terms, shape=part.shape[::-1], by_rows=False)
-            return np.asarray(transpose.to_scipy() @ factors)
+            matrix = copy(transpose)
+            matrix.data = terms
+            return np.asarray(matrix @ factors)
     else:
         per_entry = None if weights is None else weights.take(part.indices)
 
@@ -261,9 +276,9 @@ def _sums(block: SparseBlock, run: Run, weights: Floats | None) -> Vectors:
         if power == 1 and values.dtype == FLOAT64:
             return total(values)
         terms = scratch("packed", values.shape, FLOAT64)
-        terms[:] = values
+        raised: np.ufunc = np.positive if power == 1 else np.square
         with np.errstate(over="raise", under="raise"):
-            return total(terms if power == 1 else np.square(terms, out=terms))
+            return total(raised(values, out=terms, dtype=FLOAT64))
 
     # A wide matrix is summed in one run, which would leave the other threads idle.
     is_alone = part is not block or len(values) <= ENTRIES

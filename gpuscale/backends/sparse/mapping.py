@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuscale.backends.arrays import move
 from gpuscale.backends.base import Flags, Mapper
+from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.backends.sparse.groups import Padding
 from gpuscale.maps import Pointwise, Quantile, UnitNorm
@@ -55,13 +56,19 @@ class PointwiseMapper(SparseMapper):
         if self._is_uniform:
             return [self._dense(block.data[:, None, None], out[:, None, None], check)]
 
-        def work(run: Run) -> Flags:
-            part, entries = block.cut(run)
-            columns = part.indices if part.by_rows else part.per_entry(block.xp.arange(*run))
-            x, z, columns = (each[:, None, None] for each in (part.data, out[entries], columns))
-            return self._dense(x, z, check, columns) if len(x) else Flags.NONE
+        def work(entries: slice, columns: Array) -> Flags:
+            x, z = block.data[entries, None, None], out[entries, None, None]
+            return self._dense(x, z, check, columns[:, None, None]) if len(x) else Flags.NONE
 
-        return self.backend.each(work, block.runs(self.backend.entries))
+        def of_columns(run: Run) -> Flags:
+            part, entries = block.cut(run)
+            return work(entries, part.per_entry(block.xp.arange(*run)))
+
+        if not block.by_rows:
+            # With room for the line that ends a run, which then mostly stays within one tile.
+            return self.backend.each(of_columns, block.runs(self.backend.entries * 7 // 8))
+        pieces = spans(len(block.data), self.backend.entries)
+        return self.backend.each(lambda entries: work(entries, block.indices[entries]), pieces)
 
 
 class RowMapper(SparseMapper):
