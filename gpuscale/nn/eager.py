@@ -97,7 +97,9 @@ class EagerCalls:
         if map.family == "lookup":
             # The launch must suit whatever the buffers come to hold: every row, and any size.
             map = replace(map, quantiles=np.broadcast_to(1e300, self._table["quantiles"].shape))
-        data, gpu, stream = TorchTensor(x, options, result), x.get_device(), self.streams.current
+        data, gpu = TorchTensor(x, options, result), x.get_device()
+        # A map without a table takes input on any device.
+        stream = (self.streams if self._table else Streams(gpu)).current
         shape, allocate = data.block_shape, _allocator(x, data.order, result)
         addresses = [row.data_ptr() for row in self._table.values()]
         job = NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu, addresses

@@ -124,7 +124,7 @@ class ScalerLayer(ScalingModule):
         width, frame = statistics.width, statistics.shapes.get("column_order", (0,))[0]
         if self.invert and width == 1 and not frame and x.ndim != 1:
             plan = make(x.reshape(-1), 1, result)
-            return plan and (lambda x: plan(x.reshape(-1)).reshape(x.shape))
+            return None if plan is None else lambda x: plan(x.reshape(-1)).reshape(x.shape)
         axis = feature_axis(x.ndim, self.channel_axis, self.scaler_name)
         if x.ndim == 1 and (width > 1 or not self._takes_vectors):
             raise reshape_error("1D")
@@ -140,7 +140,7 @@ class ScalerLayer(ScalingModule):
             index = places()
             return x.to(result).index_copy(axis, index, plan(x.index_select(axis, index)))
 
-        return plan and among_others
+        return None if plan is None else among_others
 
     def _is_whole_frame(self, statistics: Statistics, given: int, frame: int) -> bool:
         """Whether input of that width is the fitted frame, and not just the features."""
@@ -171,6 +171,9 @@ def _by_operators(statistics: Statistics, x: Tensor, axis: int, result: torch.dt
     if torch.onnx.is_in_onnx_export() and (rows := statistics.rows_for_onnx):
         return mapping.frozen(state.decode(rows, map.inverse), x, axis, result)
     # Copies, since DistributedDataParallel rewrites buffers that a backward pass may still need.
-    table = {name: row.to(x.device, copy=True) for name, row in table.items()}
+    # Of them all, since torch 2.6 exports no buffer that is left untouched.
+    names = statistics.shapes if torch.compiler.is_compiling() else table
+    copies = {name: getattr(statistics, name).clone() for name in names}
+    table = {name: copies[name].to(x.device) for name in table}
     precision = mapping.precision_for_any_values(map, x.dtype, result)
     return lambda x: mapping.apply(map, table, x, axis, precision).to(result)

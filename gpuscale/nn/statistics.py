@@ -103,9 +103,14 @@ class Statistics(Float64Buffers):
         """A checkpoint's rows in today's form."""
         if not rows["n_features"] >= 0:
             raise ValueError("the checkpoint is of a layer that to_empty() left without values.")
+        if len(rows) == 1 and self.map is None:
+            if rows["n_features"]:
+                raise ValueError(
+                    "a loader that fills state_dict() in place needs the buffers to be there. "
+                    "Build the layer from a scaler fitted on any rows of the same width."
+                )
+            return rows
         if len(rows) == 1:
-            if self.map is None and not rows["n_features"]:
-                return rows
             raise KeyError("needs_float64")
         per_feature = (v for k, v in rows.items() if v.ndim and k not in ("clip", "column_order"))
         width = round(float(rows["n_features"]))

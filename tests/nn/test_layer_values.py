@@ -307,3 +307,15 @@ def test_chosen_columns_alone_are_taken_only_where_both_orders_agree():
     for columns in (["pay", "age"], ["pay", "town", "age"]):
         with pytest.raises(ValueError, match="cannot tell"):
             gs.StandardScaler(columns=columns).fit(people()).to_torch()(x[:, : len(columns)])
+
+
+@both_directions
+def test_torchs_default_dtype_changes_nothing(name, invert):
+    method, _, x = fitted(name, invert)
+    torch.set_default_dtype(torch.bfloat16)  # As Lightning's "bf16-true" does.
+    try:
+        outputs = every_route(method.__self__.to_torch(invert), x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for z in outputs:
+        assert_matches(z, method(x), name)

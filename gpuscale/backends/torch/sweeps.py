@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -52,6 +52,15 @@ def _within(values: Tensor, lowest: float, highest: float) -> bool:
     return lowest <= least.item() and most.item() <= highest
 
 
+def _as_method(step: Callable[..., Tensor], in_place: bool) -> Callable[..., Tensor]:
+    """A tensor's own methods are called sooner than functions with an `out`."""
+    name = getattr(step, "__name__", "")
+    name = {"subtract": "sub", "multiply": "mul", "divide": "div"}.get(name, name)
+    if name:
+        return cast(Callable[..., Tensor], getattr(Tensor, f"{name}_" if in_place else name))
+    return lambda x, *operands: step(x, *operands, out=x if in_place else None)
+
+
 class _SweepOps(Ops):
     def scratch(self, slot: str, like: Tensor) -> Tensor:
         return torch.empty_like(like)
@@ -79,7 +88,10 @@ class TensorSweeps(Sweeps):
             self.is_usable &= bool(np.isfinite(upper - lower).all())
             return laid_out(upper), laid_out(lower)
 
-        self._bound = [(step, [bound(each) for each in places]) for step, places in self._steps]
+        self._bound = [
+            (_as_method(step, in_place=number > 0), [bound(each) for each in places])
+            for number, (step, places) in enumerate(self._steps)
+        ]
         self._pin = [bound(place) for place in self._pinned]
         if self._pin:  # A column with nothing to pin has NaN as its input, and any output.
             self._pin[1] = self._pin[1].nan_to_num(0, 0, 0)
@@ -94,16 +106,16 @@ class TensorSweeps(Sweeps):
         x = given.to(self._precision) if self._widens else given
         if not (self.is_total or _within(x, *self._trusted_everywhere) or self._trusts(x)):
             return self._otherwise(given)
-        z, out = x, None
+        z = x
         if self._split_at is None:
             for step, operands in self._bound:
-                z = out = step(z, *operands, out=out)
+                z = step(z, *operands)
         else:
             # lerp is exact at 0 and 1, and far faster than `where`.
             below = torch.lt(x, self._split_at, out=torch.empty_like(x))
             for step, operands in self._bound:
                 picked = [torch.lerp(*v, below) if type(v) is tuple else v for v in operands]
-                z = out = step(z, *picked, out=out)
+                z = step(z, *picked)
         if self._pin:
             z.lerp_(self._pin[1], torch.eq(x, self._pin[0], out=torch.empty_like(x)))
         return z.to(self._result) if self._narrows else z
