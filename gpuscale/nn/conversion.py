@@ -1,8 +1,9 @@
 """Walks a Pipeline or a ColumnTransformer, and makes a layer of each step."""
 
-from typing import Any
+from typing import Any, cast
 
 from sklearn import preprocessing
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
@@ -24,6 +25,8 @@ def layer_of(step: Any, invert: bool, path: tuple[str, ...] = ()) -> ScalingModu
         return _columns_layer(step, invert, path)
     if _passes_through(step):
         return PipelineLayer([], invert)
+    if not path and _makes_own_layer(step):
+        return cast(ScalingModule, step.to_torch(invert))
     scaler = _own_counterpart(step)
     # A subclass's own `transform` is not in the map.
     if not isinstance(scaler, Transformer) or type(scaler).transform is not Transformer.transform:
@@ -37,6 +40,12 @@ def layer_of(step: Any, invert: bool, path: tuple[str, ...] = ()) -> ScalingModu
     layer = scaler.to_torch(invert)
     layer.takes_whole_frame = bool(path)
     return layer
+
+
+def _makes_own_layer(step: Any) -> bool:
+    """As a GroupScaler does, whose layer takes a second argument and so cannot be a step."""
+    is_other = isinstance(step, BaseEstimator) and not isinstance(step, Transformer)
+    return is_other and hasattr(step, "to_torch")
 
 
 def _passes_through(step: Any) -> bool:

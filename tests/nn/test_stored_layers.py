@@ -1,0 +1,41 @@
+"""Checkpoints of today's form, and a whole model that 0.1.0 pickled. None is ever regenerated."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+
+import gpuscale as gs
+from tests.io.samples import BY_NAME, CASES_2, ORDINARY, PEOPLE
+from tests.io.test_released_formats import VERSION_1, assert_recorded, path_of
+
+COLUMNS = ColumnTransformer(
+    [("money", gs.MaxAbsScaler(), ["pay"])],
+    remainder="passthrough",
+    transformer_weights={"money": 5},
+)
+
+
+@pytest.mark.parametrize("name", CASES_2)
+def test_checkpoints_load(name):
+    unfitted, X = CASES_2[name]
+    layer = clone(unfitted).to_torch()
+    layer.load_state_dict(torch.load(path_of(name, "pt")))
+    assert_recorded(name, layer(torch.tensor(X[:8])))
+
+
+@pytest.mark.parametrize(("name", "unfitted"), [("by_name", BY_NAME), ("columns", COLUMNS)])
+def test_checkpoints_keep_their_columns(name, unfitted):
+    layer = gs.to_torch(clone(unfitted))
+    layer.load_state_dict(torch.load(VERSION_1.with_name("version_2") / f"{name}.pt"))
+    assert_allclose(layer(torch.tensor(np.array(PEOPLE))), clone(unfitted).fit_transform(PEOPLE))
+
+
+def test_a_pickled_model_opens():
+    """Its layers standardise, rank, and undo a Yeo-Johnson transform."""
+    model = torch.load(VERSION_1 / "whole_model.pt", weights_only=False)
+    z = model["layers"](torch.tensor(ORDINARY))
+    assert_allclose(z, model["output"], rtol=1e-9)
+    assert_allclose(torch.func.vmap(model["layers"])(torch.tensor(ORDINARY)[None])[0], z, rtol=1e-9)
