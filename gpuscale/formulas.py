@@ -73,6 +73,10 @@ class Ops:
         """The replacement. Where gradients are recorded, they go to `values`."""
         return replacement
 
+    def pin(self, where: Array, exact: Array, near: Array) -> Array:
+        """`exact` in place of a result that is off by rounding, with that result's gradient."""
+        return self.choose(where, lambda: self.with_slope_of(near, exact), lambda: near)
+
     def split(self, value: Array, low: Array, like: Array) -> tuple[Array, Array]:
         """Float64 `value + low` as two numbers of `like`'s dtype, to subtract one by one."""
         high = self.cast(value, like.dtype)

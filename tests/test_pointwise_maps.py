@@ -200,3 +200,57 @@ def test_a_value_maps_to_the_same_bits_in_any_company(run, name):
     whole, _ = run(map, X)
     for rows in (slice(1), slice(1, 2), slice(7, 400)):
         assert_array_equal(run(map, X[rows])[0], whole[rows])
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("gain", [1, 1 / np.log(10)])
+def test_zero_comes_back_from_a_logarithm_with_a_small_offset(run, dtype, gain):
+    map = Log(np.array([1e-12, 1e-6, 1e-3, 0.1, 0.5, 0.999, 1]), gain)
+    X = (np.array([[0], [0.125]]) * np.ones(7)).astype(dtype)
+    for Z in (run(map, X)[0], in_torch(map, X)):
+        for back in (run(inverse(map), Z)[0], in_torch(inverse(map), Z)):
+            assert_allclose(back, X, 0.02, 0)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_value_just_inside_a_soft_clip_is_not_taken_for_zero(run, dtype):
+    map = replace(PowerTransformer(lambdas=1).fit([0, 1, 5])._map(), soft_clip=1.0, inverse=True)
+    Y = np.nextafter(np.array([[1], [-1]], dtype), 0)
+    z = Y.astype(float) / np.sqrt((1 - Y.astype(float)) * (1 + Y.astype(float)))
+    for back in (run(map, Y)[0], in_torch(map, Y)):
+        assert_allclose(back, z * np.std([0, 1, 5]) + 2, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_a_softly_clipped_outlier_on_the_asymptote_comes_back_finite(run, dtype):
+    rates, gains = np.array([[-14.0], [16.0]]), np.array([[1.0], [-1.0]])
+    for gain in np.geomspace(200, 2000, 8):
+        map = Power(ONE, 0 * rates, rates, gains * gain, 0 * rates, limits=gains * -9999)
+        map = replace(map, soft_clip=1.0)
+        Y, _ = run(map, np.array([[9999]], dtype))
+        back, flags = run(inverse(map), Y)
+        assert flags == Flags.NONE
+        assert 0.1 < back[0, 0] <= 9999
+
+
+def test_assigned_lambdas_keep_float32_within_tolerance(run):
+    scaler = PowerTransformer(lambdas=0).fit(np.random.default_rng(0).lognormal(3, 2, 300))
+    scaler.lambdas_ = np.array([3.0])
+    X = np.linspace(0, 3, 200, dtype="f4")[:, None]
+    want = in_torch(scaler._map(), X.astype(float))
+    for found in (run(scaler._map(), X)[0], in_torch(scaler._map(), X)):
+        assert_allclose(found, want, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("soft_clip", [None, 4.0])
+def test_ordinary_columns_stay_within_the_quick_form(dtype, soft_clip):
+    random = np.random.default_rng(0)
+    X = random.normal([50, 0, 1.7e9, 0, -1e20], [25, 1e4, 1e6, 1e-12, 1e19], (2000, 5))
+    X = np.c_[X, random.integers(18, 90, 2000), random.lognormal(46, 1, 2000)].astype(dtype)
+    for x in X.T:
+        scaler = PowerTransformer(soft_clip=soft_clip).fit(x)
+        for map, values in ((scaler._map(), x), (inverse(scaler._map()), scaler.transform(x))):
+            with np.errstate(all="ignore"):
+                form = map.quick_form(map.precision(x.dtype, x.dtype), x.dtype.name)
+            assert np.mean((values < form.lowest) | (values > form.highest)) < 0.01

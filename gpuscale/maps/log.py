@@ -9,9 +9,9 @@ from gpuscale.costs import Cost
 from gpuscale.floats import FLOAT32
 from gpuscale.formulas import Ops
 from gpuscale.maps.base import Table, is_moderate
-from gpuscale.maps.log_axis import LARGEST_EXPONENT, LogAxis, require_positive, unit_anchor
-from gpuscale.maps.pointwise import Pointwise
-from gpuscale.maps.quick import QuickForm
+from gpuscale.maps.log_axis import LogAxis, require_positive, unit_anchor
+from gpuscale.maps.pointwise import Pointwise, rounding_of
+from gpuscale.maps.quick import Pin, QuickForm
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Array, Floats
 
@@ -43,7 +43,10 @@ class Log(Pointwise):
         return _axis(ops, table, x).to_logs(ops, x) * ops.cast(table["gain"], x.dtype)
 
     def backward(self, ops: Ops, z: Array, table: Table, source: str, slack: Array) -> Array:
-        return _axis(ops, table, z).from_logs(ops, z / ops.cast(table["gain"], z.dtype))
+        gain = table["gain"]
+        x = _axis(ops, table, z).from_logs(ops, z / ops.cast(gain, z.dtype))
+        at_zero, width = _zero_band(ops, table["offset"], gain, source)
+        return ops.pin(abs(z - at_zero) <= width, ops.xp.zeros_like(x), x)
 
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         axis = LogAxis(self.offset, self.offset_low, *unit_anchor(self.offset, self.offset_low))
@@ -51,12 +54,30 @@ class Log(Pointwise):
         reach = 80.0 if precision == FLOAT32 else 690.0  # Just inside the range of exp.
         if not self.inverse:
             # Towards the edge of the domain, log1p magnifies the rounding of x - anchor.
-            trusted = axis.inputs_between(np.where(self.offset > 1, -2, -reach), reach, precision)
+            trusted = axis.inputs_between(np.where(self.offset > 1, -2.0, -reach), reach, precision)
             return QuickForm([*steps, ("multiply", self.gain)], *trusted)
-        if precision == FLOAT32 and self.gain != 1:
-            reach = LARGEST_EXPONENT
-        reach *= abs(self.gain)
-        return QuickForm([("divide", self.gain), *steps], -reach, reach)
+        factor = 1 / self.gain
+        if precision == FLOAT32 and factor != 1:
+            # exp magnifies the roundings of the factor and of its product with z by that product.
+            # Those of bases 2 and 10 happen to round well.
+            reach = 32 if abs(float(np.float32(factor)) / factor - 1) < 1.5e-8 else 16
+        reach, pin = reach * abs(self.gain), None
+        if np.any((self.offset > 0) & (self.offset < 1)):
+            at_zero, width = _zero_band(Ops(np), self.offset, self.gain, source)
+            pin = Pin(at_zero, 0.0, width)
+        return QuickForm([("multiply", factor), *steps], -reach, reach, pinned=pin)
+
+
+def _zero_band(ops: Ops, offset: Array, gain: Any, source: str) -> tuple[Array, Array]:
+    """z at x = 0, and how far its roundings may move it. The inverse takes that band to zero.
+
+    An offset of 1 needs no band, and above 1 it would exceed the tolerance. Their width is -1.
+    """
+    is_small = (offset > 0) & (offset < 1)
+    depth = -ops.xp.log(ops.xp.where(is_small, offset, 1.0))
+    rounding = rounding_of(source)
+    width = (depth * rounding + min(rounding, rounding_of("float32"))) * abs(gain) / 2
+    return -depth * gain, ops.xp.where(is_small, width, -1.0)
 
 
 def _axis(ops: Ops, table: Table, x: Array) -> LogAxis:

@@ -1,6 +1,8 @@
-"""What the log and power maps share: u = log((a + offset) / (anchor + offset)), and back.
+"""What the log and power maps share: u = log((a + offset) / base), and back.
 
-The offset and the anchor each have a high and a low part. `base` is their sum.
+The anchor is the a at which u is zero, so base = anchor + offset. Near the anchor, u is accurate
+only if it comes from the gap a - anchor, and near the edge of the domain only if it comes from
+a + offset. Both are kept for that reason, each with a low part that holds what rounding lost.
 """
 
 from typing import Any, NamedTuple
@@ -13,9 +15,6 @@ from gpuscale.formulas import Ops, log_ratio
 from gpuscale.maps.quick import Step
 from gpuscale.summaries import Extrema
 from gpuscale.typing import Array, Floats
-
-LARGEST_EXPONENT = 16.0
-"""exp magnifies the rounding of its argument by the argument. Float32 can afford this much."""
 
 
 def unit_anchor(offset: Floats, offset_low: Floats | float) -> tuple[Floats, Floats]:
@@ -76,31 +75,29 @@ class LogAxis(NamedTuple):
             if self.base is None and np.all(abs(self.offset) < 1):
                 return [("add", offset), ("add", offset_low), ("log",)]
             return [(_log_ratio, offset, offset_low, anchor, anchor_low, base)]
+        # a = base * exp(u) - offset, or else base * expm1(u) + anchor.
         from_offset = abs(offset) < abs(anchor)
-        growth: list[Step] = [(_growth, from_offset * base, ~from_offset * base)]
+        growth: list[Step] = [(_exp_or_expm1, from_offset * base, ~from_offset * base)]
         if from_offset.all() or not from_offset.any():
             growth = [("exp" if from_offset.all() else "expm1",), ("multiply", base)]
-        low, high = (
-            np.where(from_offset, -own, other)
-            for own, other in ((offset_low, anchor_low), (offset, anchor))
-        )
-        return [*growth, ("add", low), ("add", high)]
+        low = np.where(from_offset, -offset_low, anchor_low)
+        return [*growth, ("add", low), ("add", np.where(from_offset, -offset, anchor))]
 
     def inputs_between(
         self, least_log: Any, most_log: Any, precision: np.dtype[Any]
     ) -> tuple[Floats, Floats]:
-        """The ends of the a whose u lies in a range, moved inwards by more than a rounding."""
-        base, limits = 1.0 if self.base is None else self.base, np.finfo(precision)
-        margin = 2 * float(limits.eps) * abs(self.offset)
-        lowest = np.maximum(base * np.exp(least_log), float(limits.tiny)) + margin
-        highest = np.minimum(base * np.exp(most_log), float(limits.max) / 4)
-        return (lowest - self.offset_low) - self.offset, highest - self.offset
+        """The ends of the a whose u lies in a range, and whose a + offset is safely in range."""
+        ops, limits = Ops(np), np.finfo(precision)
+        margin = 2 * float(limits.eps) * abs(self.offset) + float(limits.tiny)
+        lowest, highest = self.from_logs(ops, least_log), self.from_logs(ops, most_log)
+        lowest = np.maximum(lowest, (margin - self.offset_low) - self.offset)
+        return lowest, np.minimum(highest, float(limits.max) / 4 - np.maximum(self.offset, 0))
 
 
 def _log_ratio(
     ops: Ops, a: Array, offset: Any, low: Any, anchor: Any, anchor_low: Any, base: Any, out: Array
 ) -> Array:
-    """As log1p of the gap over the smaller of value and base, which is accurate at any ratio."""
+    """u as +-log1p(|a - anchor| / min(a + offset, base)), which is accurate at any ratio."""
     xp, spare = ops.xp, ops.scratch("term", a)
     gap = xp.subtract(xp.subtract(a, anchor, out=spare), anchor_low, out=spare)
     out = xp.add(a, offset, out=out)
@@ -109,7 +106,7 @@ def _log_ratio(
     return ops.with_sign_of(size, gap, out=out)
 
 
-def _growth(ops: Ops, u: Array, exp_factor: Any, expm1_factor: Any, out: Array) -> Array:
+def _exp_or_expm1(ops: Ops, u: Array, exp_factor: Any, expm1_factor: Any, out: Array) -> Array:
     """For columns that differ in which form they need. One of the two factors is zero."""
     term = ops.xp.exp(u, out=ops.scratch("term", u))
     term *= exp_factor

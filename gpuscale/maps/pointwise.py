@@ -10,7 +10,7 @@ import numpy as np
 from gpuscale.floats import FLOAT64
 from gpuscale.formulas import Ops
 from gpuscale.maps.base import Map, Table
-from gpuscale.maps.quick import QuickForm, Step
+from gpuscale.maps.quick import Pin, QuickForm, Step
 from gpuscale.typing import Array, Floats
 
 _SATURATED = 1e9
@@ -98,17 +98,44 @@ class Pointwise(Map):
 
     def quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         """With the map's bounds. Call it with NumPy's warnings off."""
-        if self.inverse and self.soft_clip is not None:
-            return QuickForm([], math.inf, -math.inf)  # Only the careful formula will do.
         form = self.unbounded_quick_form(precision, source)
+        if self.soft_clip is not None and self.inverse:
+            if not 1e-100 < self.soft_clip < 1e100:  # The steps square it.
+                return QuickForm([], math.inf, -math.inf)
+            return _after_undoing_soft_clip(form, self.soft_clip, source)
         if self.inverse or (self.clip is None and self.soft_clip is None):
             return form
         bound: Step = ("clip", *self.clip) if self.clip else (_soft_clip, self.soft_clip)
         if form.pinned:
-            ops, (x, z) = Ops(np), form.pinned
+            ops, z = Ops(np), form.pinned.output
             z = ops.clip(z, *self.clip) if self.clip else _soft_clip(ops, z, self.soft_clip)
-            form = replace(form, pinned=(x, z))
-        return replace(form, steps=[*form.steps, bound])
+            form = replace(form, pinned=form.pinned._replace(output=z))
+        return replace(
+            form, steps=[*form.steps, bound], is_total=form.is_total and not self.soft_clip
+        )
+
+
+def _after_undoing_soft_clip(form: QuickForm, bound: float, source: str) -> QuickForm:
+    """The quick form of an inverse, for input that was softly clipped."""
+
+    def clipped(z: Any) -> Any:
+        return _soft_clip(Ops(np), z, bound)
+
+    # Farther out, the last bits of the input decide which side of an end it lies on.
+    lowest, highest = np.maximum(form.lowest, -1e3 * bound), np.minimum(form.highest, 1e3 * bound)
+    split, pin = None if form.split is None else clipped(form.split), form.pinned
+    if pin:
+        y = clipped(pin.input)
+        pin = Pin(y, pin.output, pin.width + abs(y) * rounding_of(source))
+    steps = [(_unclip, bound), *form.steps]
+    return QuickForm(steps, clipped(lowest), clipped(highest), split=split, pinned=pin)
+
+
+def _unclip(ops: Ops, y: Array, bound: Any, out: Array) -> Array:
+    xp = ops.xp
+    room = xp.subtract(bound, y, out=ops.scratch("term", y))
+    room *= xp.add(bound, y, out=ops.scratch("sum", y))
+    return xp.multiply(xp.divide(y, xp.sqrt(room, out=room), out=room), bound, out=out)
 
 
 def _soft_clip(ops: Ops, z: Array, bound: Any, out: Array = None) -> Array:
@@ -125,7 +152,9 @@ def _undo_soft_clip(ops: Ops, y: Array, bound: Array, source: str) -> tuple[Arra
     inside = ops.choose(outside, lambda: ops.xp.zeros_like(y), lambda: y)
     room = ((bound - inside) / bound) * ((bound + inside) / bound)
     z = inside / ops.xp.sqrt(room)
-    return ops.refuse(outside, z), abs(z) / room * rounding_of(source)
+    # The slope alone would give |z| * rounding / room, which near the bound exceeds z itself.
+    rounding = rounding_of(source)
+    return ops.refuse(outside, z), abs(z) * rounding / (room + 2 * rounding)
 
 
 def rounding_of(dtype: str) -> float:

@@ -25,6 +25,15 @@ namespace, or else a function of `(ops, x, *operands, out)`."""
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 
 
+class Pin(NamedTuple):
+    """An input, and the output that it must give to the last bit. NaN pins nothing."""
+
+    input: Operand
+    output: Operand
+    width: Operand = 0.0
+    """How far from `input` a value still counts as it."""
+
+
 @dataclass(frozen=True)
 class QuickForm:
     steps: Sequence[Step]
@@ -34,8 +43,8 @@ class QuickForm:
     is_total: bool = False
     """Whether the steps are right outside the interval too, which then only shows bad input."""
     split: Operand | None = None
-    pinned: tuple[Operand, Operand] | None = None
-    """An input, and the output that it must give to the last bit."""
+    """The input below which the steps take their second operands."""
+    pinned: Pin | None = None
 
 
 class Sides(NamedTuple):
@@ -66,6 +75,7 @@ class Sweeps:
             self._steps.append((ops.xp.multiply, [self._keep(np.ones((), precision))]))
         self._split = None if form.split is None else self._keep(_narrowed(form.split, precision))
         self._pinned = [self._keep(_narrowed(value, precision)) for value in form.pinned or ()]
+        self._pin_is_wide = form.pinned is not None and np.any(form.pinned.width)
         self.lowest = np.asarray(form.lowest, precision)
         self.highest = np.asarray(form.highest, precision)
 
@@ -91,7 +101,12 @@ class Sweeps:
         if self._split is not None:
             lower = self._below(x, operands[self._split], self.operands[self._split])
         if self._pinned:
-            hit = x == operands[self._pinned[0]]
+            pin, pinned_output, width = (operands[place] for place in self._pinned)
+            if self._pin_is_wide:
+                distance = ops.xp.subtract(x, pin, out=ops.scratch("term", x))
+                hit = ops.xp.abs(distance, out=distance) <= width
+            else:
+                hit = x == pin
         for function, places in self._steps:
             if self._split is None:
                 x = function(x, *[operands[place] for place in places], out=out)
@@ -100,7 +115,7 @@ class Sweeps:
                 x = function(x, *picked, out=out)
             out = x
         if self._pinned and ops.may_hold(hit):
-            out[...] = ops.picker(hit)(operands[self._pinned[1]], out)
+            out[...] = ops.picker(hit)(pinned_output, out)
         return out
 
     def _below(self, x: Array, split: Array, on_host: np.ndarray) -> Array | None:

@@ -104,7 +104,8 @@ template <class Formula, bool INVERSE, Bound BOUND> struct Bounded {
       return not_a_number<Real>();
     }
     const Real room = ((highest - y) / highest) * ((highest + y) / highest), z = y / sqrt(room);
-    outcome.slack = fabs(z) / room * rounding;
+    // The slope alone would give |z| * rounding / room, which near the bound exceeds z itself.
+    outcome.slack = fabs(z) * rounding / (room + 2 * rounding);
     return z;
   }
 };

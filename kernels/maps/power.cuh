@@ -68,7 +68,8 @@ template <class Value, bool INVERSE, int SIDES> struct Power {
       if constexpr (!is_float<Real>) {
         // With a positive rate the curve ends where a + offset is zero. With a negative one it
         // levels off, and only a training value that is known to lie there can come back.
-        const Real near = (1 + fabs(rate * bias * gain)) * rounding;
+        const Real near =
+            (1 + fabs(rate * bias * gain)) * rounding + outcome.slack * fabs(rate * gain);
         const Real limit = side_of(negative, farthest[0], farthest[SIDES - 1]);
         if (1 + v <= 0 || (1 + v <= near && rate < 0 && a > limit)) {
           a = 1 + v < -near ? not_a_number<Real>()
