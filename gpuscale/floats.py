@@ -15,6 +15,11 @@ def fits_float32(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize <= 2 or dtype == FLOAT32
 
 
+def float_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrower of float32 and float64 that holds a dtype's values."""
+    return FLOAT32 if fits_float32(dtype) else FLOAT64
+
+
 @cache
 def name_of(dtype: np.dtype[Any]) -> str:
     """`dtype.name`, which NumPy works out in Python each time: half the cost of mapping a row."""

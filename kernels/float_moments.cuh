@@ -5,13 +5,12 @@
 //
 //   scale  Values are multiplied by a power of two that brings them near 1, so squares neither
 //          overflow nor underflow, and subnormals are not flushed.
-//   pivot  The sums are of deviations from the lane's first value, so an offset cancels nothing.
-//          A deviation below half the pivot is exact (Sterbenz's lemma). Once a value lies further
-//          off, the offset is small beside the spread, and the pivot moves to zero for good.
-//   pairs  Each sum is a float32 and its rounding errors, which are found exactly.
+//   pivot  The sums are of deviations from a number near the lane's mean, so an offset cancels
+//          nothing. It starts on a value, and moves to the mean whenever the count has doubled.
+//   pairs  Each deviation and each sum is a float32 and its rounding error, which is found exactly.
 //
-// The worst case is a constant column with one outlier, which sends the pivot to zero. The error
-// then grows with the square of the lane's length, so statistics.py keeps lanes short.
+// A value that recurs is rounded the same way each time, so the error can grow in step with the
+// lane's length. statistics.py keeps lanes short.
 #pragma once
 #include "numbers.cuh"
 
@@ -53,27 +52,30 @@ struct FloatPair {
 struct FloatMoments {
   u32 count = 0;
   // The pivot and the sums are in scaled units. At the start, every value is out of reach.
-  float scale = 0, pivot = 1;
+  float scale = 0, pivot = not_a_number<float>();
   FloatPair sum = {0, 0}, squares = {0, 0};
 
   template <int U> __device__ void add(const float (&values)[U]) {
-    float deviations[U];
-    deviate(values, deviations);
-    bool ordinary = true;
+    FloatPair deviations[U];
+    bool ordinary = !has_just_doubled<U>();
 #pragma unroll
-    for (float deviation : deviations) ordinary &= fabsf(deviation) < reach();
+    for (int u = 0; u < U; u++) ordinary &= deviate(values[u], deviations[u]) < REACH;
     if (!ordinary) adapt_to(values, deviations);
 
     count += U;
+    float cross_terms = 0;
 #pragma unroll
     for (int u = 0; u < U; u++) {
-      sum.add(deviations[u]);
-      squares.add_square(deviations[u]);
+      sum.add(deviations[u].high);
+      sum.low += deviations[u].low;
+      squares.add_square(deviations[u].high);
+      cross_terms = fmaf(deviations[u].high, deviations[u].low, cross_terms);
       if (u % VALUES_PER_CARRY == 0) {
         sum.carry();
         squares.carry();
       }
     }
+    squares.low = fmaf(2, cross_terms, squares.low);
   }
 
   __device__ float unit() const { return inverse(scale); }
@@ -81,8 +83,9 @@ struct FloatMoments {
  private:
   static constexpr int MANTISSA_BITS = 23, EXPONENT_BIAS = 127;
   static constexpr int VALUES_PER_CARRY = 4;
-  // 2^32 squares of this size add up to far less than the largest float32.
-  static constexpr float REACH_FROM_ZERO = 0x1p30f;
+  // A scaled value stays below REACH, and the pivot is a multiple of PIVOT_STEP. So the pivot has
+  // no bit below a value's last, which `deviate` needs, and the gap between two pivots is exact.
+  static constexpr float REACH = 0x1p6f, PIVOT_STEP = 0x1p-17f;
 
   // Of a power of two from 2^-126 to 2^126.
   __device__ static float inverse(float power) {
@@ -93,68 +96,70 @@ struct FloatMoments {
     const u32 exponent = (bits_of(x) >> MANTISSA_BITS) % 256;
     return inverse(from_bits(min(max(exponent, 1u), 2u * EXPONENT_BIAS - 1) << MANTISSA_BITS));
   }
+  __device__ static float pivot_near(float x) { return rintf(x * (1 / PIVOT_STEP)) * PIVOT_STEP; }
 
-  // A deviation this large calls for another scale or pivot.
-  __device__ float reach() const { return pivot == 0 ? REACH_FROM_ZERO : fabsf(pivot) / 2; }
-
-  template <int U> __device__ void deviate(const float (&values)[U], float (&deviations)[U]) const {
-#pragma unroll
-    for (int u = 0; u < U; u++) deviations[u] = exact::multiply_add(values[u], scale, -pivot);
+  // Whether the last batch took the count past a power of two, from 16 on. The highest bit that
+  // changed is then a new one.
+  template <int U> __device__ bool has_just_doubled() const {
+    const u32 earlier = count - U;
+    return (count ^ earlier) > (earlier | 15);
   }
 
-  template <int U> __device__ bool any_out_of_reach(const float (&deviations)[U]) const {
-    bool found = false;
-#pragma unroll
-    for (float deviation : deviations) found |= fabsf(deviation) >= reach();
-    return found;
+  // Dekker's fast two-sum. Returns the size of the scaled value, to within a rounding.
+  __device__ float deviate(float x, FloatPair& deviation) const {
+    deviation.high = exact::multiply_add(x, scale, -pivot);
+    const float kept = deviation.high + pivot;
+    deviation.low = exact::multiply_add(x, scale, -kept);
+    return fabsf(kept);
   }
 
-  // Brings every deviation within reach, and takes NaN out of the sums and the count.
-  template <int U> __device__ void adapt_to(const float (&values)[U], float (&deviations)[U]) {
-    if (any_out_of_reach(deviations)) {
-      if (count == 0) pivot_on_one_of(values);
-      deviate(values, deviations);
-      if (any_out_of_reach(deviations)) {
-        pivot_on_zero();
-        scale_down_for(values);
-        deviate(values, deviations);
-      }
+  // Brings every value within reach, and takes NaN out of the sums and the count.
+  template <int U> __device__ void adapt_to(const float (&values)[U], FloatPair (&deviations)[U]) {
+    float largest = 0;
+#pragma unroll
+    for (float x : values) largest = fmaxf(largest, fabsf(x));
+    const bool too_large = largest * scale >= REACH;
+    if (count == 0) {
+      start_on_one_of(values, largest);
+    } else if (too_large || has_just_doubled<U>()) {
+      if (too_large) scale_down_to(scale_for(largest));
+      move_pivot(too_large ? pivot : fmaf(sum.high, quick_reciprocal(float(count)), pivot));
     }
 #pragma unroll
     for (int u = 0; u < U; u++) {
+      deviate(values[u], deviations[u]);
       if (values[u] != values[u]) {
-        deviations[u] = 0;
+        deviations[u] = {0, 0};
         count--;
       }
     }
   }
 
-  template <int U> __device__ void pivot_on_one_of(const float (&values)[U]) {
-    float chosen = 0;
+  template <int U> __device__ void start_on_one_of(const float (&values)[U], float largest) {
+    float chosen = not_a_number<float>();
 #pragma unroll
-    for (float x : values) chosen = is_finite(x) ? x : chosen;
-    scale = scale_for(chosen);
-    pivot = exact::product(chosen, scale);
-  }
-
-  // The sum of (d + p)^2 is the sum of d^2, plus p times (2 sum + count p).
-  __device__ void pivot_on_zero() {
-    FloatPair offsets = {0, 0};
-    offsets.add_product(float(count), pivot);
-    squares.add_product(pivot, 2 * sum.high);
-    squares.add_product(pivot, offsets.high);
-    squares.low += pivot * (2 * sum.low + offsets.low);
-    sum.add_product(float(count), pivot);
-    pivot = 0;
+    for (float x : values) chosen = x == x ? x : chosen;
+    scale = scale_for(largest);
+    pivot = pivot_near(exact::product(chosen, scale));
   }
 
   // What underflows here is far below the last digit of the value that set the new scale.
-  template <int U> __device__ void scale_down_for(const float (&values)[U]) {
-    const float old_unit = unit();
-#pragma unroll
-    for (float x : values) scale = x == x ? fminf(scale, scale_for(x)) : scale;
-    const float ratio = scale * old_unit;
+  __device__ void scale_down_to(float smaller) {
+    const float ratio = smaller * unit();
+    scale = smaller;
+    pivot *= ratio;
     sum = sum.times(ratio);
     squares = squares.times(ratio).times(ratio);
+  }
+
+  // The sum of (d - step)^2 is the sum of d^2, less step times the sums before and after.
+  __device__ void move_pivot(float target) {
+    const float step = pivot_near(target) - pivot;
+    const FloatPair before = sum;
+    sum.add_product(float(count), -step);
+    squares.add_product(-step, before.high);
+    squares.add_product(-step, sum.high);
+    squares.low -= step * (before.low + sum.low);
+    pivot += step;
   }
 };

@@ -9,14 +9,6 @@ __device__ inline double smallest_double() { return from_bits(u64(1)); }
 struct alignas(16) MomentsPartial {
   double count, mean, mean_low, squares;
 
-  // From sums of deviations from a pivot.
-  __device__ static MomentsPartial of_sums(u32 count, double pivot, double sum, double squares) {
-    if (count == 0) return {0, 0, 0, 0};
-    const double shift = sum / count;
-    const double centred = squares - sum * shift;
-    return {double(count), pivot, shift, centred < 0 ? 0 : centred};
-  }
-
   // Chan's update. It steps from the heavier side, so that a lone outlier costs no digits.
   __device__ void merge(const MomentsPartial& other) {
     if (other.count == 0) return;
@@ -69,8 +61,11 @@ template <> struct Moments<float> : FloatMoments {
 
   __device__ void start(Column<float>) {}
   __device__ Partial finish() const {
-    const double step = unit();
-    return Partial::of_sums(count, pivot * step, sum.value() * step, squares.value() * step * step);
+    if (count == 0) return {0, 0, 0, 0};
+    // Both products are exact for a nearly constant lane, whose rounded pivot makes them cancel.
+    const double step = unit(), total = sum.value() * step, shift = total / count;
+    const double centred = (squares.value() * step * step * count - total * total) / count;
+    return {double(count), pivot * step, shift, centred < 0 ? 0 : centred};
   }
 };
 
@@ -119,9 +114,9 @@ template <> struct Moments<double> {
   }
 
   __device__ Partial finish() const {
-    Partial partial = Partial::of_sums(count, pivot, sum, squares);
-    if (varies && partial.squares == 0) partial.squares = smallest_double();
-    return partial;
+    if (count == 0) return {0, 0, 0, 0};
+    const double shift = sum / count, centred = squares - sum * shift;
+    return {double(count), pivot, shift, centred <= 0 ? varies * smallest_double() : centred};
   }
 };
 

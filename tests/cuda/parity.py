@@ -56,14 +56,14 @@ class Pair:
         for name, value in vars(expected).items():
             assert_array_equal(getattr(actual, name), value, name)
 
-    def moments(self, weighted=False, tolerance=None):
+    def moments(self, weighted=False):
         weights = None
         if weighted:
             outer, _, inner = self.host.shape
             weights = np.random.default_rng(0).integers(0, 9, (outer, 1, inner)) / 4
         expected = self.cpu.moments(self.host.astype(np.float64), weights)
         actual = self.cuda.moments(self.device, self.upload(weights) if weighted else None)
-        room = expected.std * (tolerance or (1e-13 if self.host.dtype == np.float64 else 1e-11))
+        room = expected.std * (1e-13 if self.host.dtype == np.float64 else 1e-12)
         assert_array_equal(actual.count, expected.count)
         assert_within(actual.std, expected.std, room)
         gap = (actual.mean - expected.mean) + actual.mean_low

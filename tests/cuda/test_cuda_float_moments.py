@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpuscale as gs
 from tests.cuda.parity import Pair
 from tests.cuda.samples import COLUMNS, DENSE, awkward_for_bins, table
 
@@ -34,10 +35,13 @@ def hard_columns():
 
 
 def lone_outliers():
-    """The worst case: the column has next to no spread, and yet its pivot must go to zero."""
+    """Next to no spread, and a few values far from the rest: the same roundings recur."""
     tight = (2.7, 1e3 + np.random.default_rng(0).standard_normal(ROWS))
     outliers = [(at, value) for at in (0, ROWS - 1) for value in (0, 3.9, -1e30)]
-    return np.stack([beside(x, *outlier) for x in tight for outlier in outliers], 1).astype("f4")
+    columns = [beside(x, *outlier) for x in tight for outlier in outliers]
+    columns += [np.where(np.arange(ROWS) < zeros, 0, 2.7) for zeros in (20, 1000, 9000)]
+    columns.append(beside(2.7, 9, np.nextafter(np.float32(2.7), np.float32(9))))
+    return np.stack(columns, axis=1).astype(np.float32)
 
 
 @pytest.mark.parametrize("layout", [*DENSE, "every other"])
@@ -45,9 +49,18 @@ def lone_outliers():
 def test_hard_columns(tune, layout, long_lanes):
     if long_lanes:  # as on a large array
         tune(PARTIAL_BYTES=1)
-    for X in (hard_columns(), awkward_for_bins(ROWS, "f4"), table(ROWS, len(COLUMNS))):
+    awkward, ordinary = awkward_for_bins(ROWS, "f4"), table(ROWS, len(COLUMNS))
+    for X in (hard_columns(), lone_outliers(), awkward, ordinary):
         Pair(X, layout).moments()
-    Pair(lone_outliers(), layout).moments(tolerance=5e-9)
+
+
+def test_a_fit_to_float32_batches_serves_float64_input(cupy, tune):
+    tune(PARTIAL_BYTES=1)
+    X, scaler = lone_outliers()[:, :-1], gs.StandardScaler()
+    for batch in np.array_split(X, 3):
+        scaler.partial_fit(cupy.asarray(batch))
+    wide = X.astype(np.float64)
+    np.testing.assert_allclose(scaler.scale_, gs.StandardScaler().fit(wide).scale_, rtol=1e-12)
 
 
 def test_a_constant_column_has_no_spread_at_all(cupy):

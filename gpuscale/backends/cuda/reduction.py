@@ -18,7 +18,7 @@ from gpuscale.backends.cuda.layout import (
     grid_layout,
     power_of_two,
 )
-from gpuscale.floats import FLOAT64
+from gpuscale.floats import FLOAT64, float_for
 from gpuscale.typing import Array, Floats
 
 _FOLD_THREADS = 128
@@ -76,16 +76,18 @@ def reduce_weighted(
 
 def batch_shape(block: Array, lanes: int, values: int) -> tuple[int, int]:
     """The values in a pack, and the packs in a batch."""
-    return _batch_shape(Geometry.of_block(block), block.itemsize, block.data.ptr, lanes, values)
+    return _batch_shape(Geometry.of_block(block), block.dtype, block.data.ptr, lanes, values)
 
 
 def _batch_shape(
-    geometry: Geometry, itemsize: int, address: int, lanes: int, values: int
+    geometry: Geometry, dtype: np.dtype[Any], address: int, lanes: int, values: int
 ) -> tuple[int, int]:
-    pack = min(tuning.PACK_BYTES // itemsize, lanes)
-    if not geometry.takes_packs or address % (pack * itemsize):
+    pack = min(tuning.PACK_BYTES // dtype.itemsize, lanes)
+    if not geometry.takes_packs or address % (pack * dtype.itemsize):
         pack = 1
-    return pack, min(tuning.REDUCE_BYTES // itemsize, values) // pack
+    # Values take their registers once converted, so narrow ones must not come in greater numbers.
+    batch = min(tuning.REDUCE_BYTES // float_for(dtype).itemsize, values)
+    return pack, max(batch // pack, 1)
 
 
 def _plan_for(statistic: Statistic, accumulator: str | None, block: Array) -> ReductionPlan:
@@ -115,7 +117,7 @@ def plan_reduction(
         summarise = kernel(device, statistic.file, "weighted_moments", dtype)
     else:
         limits = statistic.lanes, statistic.values
-        pack, batch = _batch_shape(geometry, dtype.itemsize, misalignment, *limits)
+        pack, batch = _batch_shape(geometry, dtype, misalignment, *limits)
         summarise = kernel(device, statistic.file, "summarise", accumulator, dtype, pack, batch)
 
     affordable = tuning.PARTIAL_BYTES // (8 * statistic.doubles)

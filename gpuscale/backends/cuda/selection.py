@@ -17,7 +17,7 @@ from gpuscale.backends.cuda.layout import (
     widest_tile,
 )
 from gpuscale.backends.cuda.selection_sizes import TARGET_WORDS, SelectionSizes
-from gpuscale.floats import FLOAT32, FLOAT64, fits_float32
+from gpuscale.floats import FLOAT32, FLOAT64, float_for
 from gpuscale.summaries import Levels
 from gpuscale.typing import Array, Floats
 
@@ -36,7 +36,7 @@ _FILES = {
 
 
 def quantiles(block: Array, levels: Levels, center: Floats | None) -> Floats:
-    real = FLOAT32 if fits_float32(block.dtype) and center is None else FLOAT64
+    real = float_for(block.dtype) if center is None else FLOAT64
     count, features = len(levels.numerators), block.shape[1]
     sizes = SelectionSizes(block, count, _key_of(real))
     numerators = cupy.asarray(levels.numerators, FLOAT64)

@@ -9,26 +9,22 @@ from gpuscale.backends.cuda.code import template
 from gpuscale.backends.cuda.kernels import kernel
 from gpuscale.backends.cuda.layout import element_strides
 from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
-from gpuscale.floats import FLOAT32, FLOAT64, fits_float32, split
+from gpuscale.floats import FLOAT32, FLOAT64, float_for, split
 from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Array, Counts, Floats
 
 EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)
-MOMENTS = Statistic(
-    "moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16, lane_bytes=1 << 14
-)
+MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16)
+FLOAT32_MOMENTS = MOMENTS._replace(lane_bytes=3 << 10)
+"""768 values keep the deviation within 1e-12, and their partial result is 1% of their size."""
 
 _LARGEST_PINNED_UPLOAD = 1 << 20
 _LARGEST_FLOAT32_BASE = 1e30
 """The hardware's float32 reciprocal is zero from 2^126 on."""
 
 
-def _holder(block: Array) -> np.dtype[np.floating]:
-    return FLOAT32 if fits_float32(block.dtype) else FLOAT64
-
-
 def extrema(block: Array) -> Extrema:
-    found = reduce_columns(EXTREMA, template("Extrema", _holder(block)), block)
+    found = reduce_columns(EXTREMA, template("Extrema", float_for(block.dtype)), block)
     rows = block.size // block.shape[1]
     return Extrema(rows, found[0] < rows, found[1], found[2]).require_finite()
 
@@ -52,8 +48,9 @@ def _moments(block: Array, weights: Array | None, prescale: Floats | None) -> Fl
     """The rows that `MomentsPartial::publish` writes, in kernels/moments.cu."""
     if weights is not None:
         return reduce_weighted(MOMENTS, block, weights, prescale)
-    real = _holder(block) if prescale is None else FLOAT64
-    return reduce_columns(MOMENTS, template("Moments", real), block, prescale)
+    real = float_for(block.dtype) if prescale is None else FLOAT64
+    statistic = FLOAT32_MOMENTS if real == FLOAT32 else MOMENTS
+    return reduce_columns(statistic, template("Moments", real), block, prescale)
 
 
 def _near_inverse(size: Floats | float) -> Floats:
@@ -64,7 +61,8 @@ def _near_inverse(size: Floats | float) -> Floats:
 def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
     sides, features = probe.rate.shape
     base = (probe.anchor + probe.offset) + probe.offset_low
-    real = FLOAT64 if probe.precise or base.max() > _LARGEST_FLOAT32_BASE else _holder(block)
+    is_wide = probe.precise or base.max() > _LARGEST_FLOAT32_BASE
+    real = FLOAT64 if is_wide else float_for(block.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         rows = np.stack([*split(probe.anchor, 0.0, real), base, probe.stretch, probe.rate], axis=1)
         offset = split(probe.offset, probe.offset_low, real)
