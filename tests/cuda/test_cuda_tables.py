@@ -1,5 +1,8 @@
 """A map's table is uploaded before, and outlives, every launch that reads it on any stream."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -24,6 +27,7 @@ def arrays(cupy, step=1):
 @pytest.mark.parametrize("name", ["affine", "uniform"])
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_refit_cannot_reach_a_launch_queued_on_another_stream(cupy, watcher, first, name, step):
+    device_table._retired.clear()
     x, *outs = arrays(cupy, step)
     streams = [cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)]
     map = MAPS[name](4)
@@ -33,11 +37,45 @@ def test_a_refit_cannot_reach_a_launch_queued_on_another_stream(cupy, watcher, f
     del map
     with streams[first]:
         launch(MAPS[name](4), x, outs[first])
-    assert len(device_table._draining) == 1
+    assert len(device_table._retired) == 1
     cupy.cuda.Device().synchronize()
     launch(MAPS[name](4), x, outs[0])
-    assert not device_table._draining
+    assert not device_table._retired
     cupy.cuda.Device().synchronize()
+
+
+def test_each_threads_default_stream_is_another_stream(cupy, watcher):
+    x, *outs = arrays(cupy)
+
+    def on_own_stream(map, out):
+        with cupy.cuda.Stream.ptds:
+            launch(map, x, out)
+
+    map = MAPS["affine"](4)
+    on_own_stream(map, outs[0])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(on_own_stream, map, outs[1]).result()
+    del map
+    on_own_stream(MAPS["log"](4), outs[0])
+    cupy.cuda.Device().synchronize()
+
+
+def test_a_table_does_not_keep_the_streams_of_past_calls(cupy, watcher):
+    x, out, _ = arrays(cupy)
+    map = MAPS["affine"](4)
+    launch(map, x, out)
+    with cupy.cuda.Stream() as stream:
+        launch(map, x, out)
+    stream = weakref.ref(stream)
+    assert stream() is None
+
+
+def test_a_new_thread_can_plan_a_launch(cupy):
+    x, out, _ = arrays(cupy)
+    map = MAPS["affine"](4)
+    launch(map, x, out)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(launch, map, x[:8], out[:8]).result()
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -48,6 +48,16 @@ def test_a_stream_needs_only_its_handle(allocator):
     assert current_stream(0).ptr == STREAM
 
 
+def test_the_users_own_stream_is_current_again(cupy, allocator):
+    theirs = cupy.cuda.Stream().use()
+    try:
+        with as_torch(0):
+            assert cupy.cuda.get_current_stream().ptr == STREAM
+        assert cupy.cuda.get_current_stream() is theirs
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
 @pytest.mark.parametrize("name", ["standard", "robust", "yeo-johnson", "quantile"])
 def test_a_fit_runs_on_torchs_stream_and_in_its_memory(cupy, emulator, allocator, name):
     X, pool = positive(20_003, 3), cupy.get_default_memory_pool()

@@ -48,6 +48,8 @@ class Stream(NamedTuple):
 
 class _Current(threading.local):
     device = 0
+    has_context = False
+    """Whether the runtime has given this thread the context that the driver's calls need."""
 
 
 current = _Current()
@@ -65,7 +67,7 @@ def _require_device(device):
 
 def _set_device(device):
     _require_device(device)
-    current.device = device
+    current.device, current.has_context = device, True
 
 
 def _create_stream(flags=0, _priority=0):
@@ -132,7 +134,7 @@ RUNTIME_FUNCTIONS = {
     "_deviceEnsurePeerAccess": _enable_peer_access,
     "deviceGetAttribute": _attribute,
     "getDeviceProperties": _properties,
-    "_ensure_context": _zero,
+    "_ensure_context": lambda: _set_device(current.device),
     "deviceSynchronize": lambda: waits.append("device"),
     "streamCreate": _create_stream,
     "streamCreateWithFlags": _create_stream,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cupy_backends.cuda.api import driver
 
 from tests.emulator import limits
-from tests.emulator.card import new_handle
+from tests.emulator.card import current, new_handle
 from tests.emulator.kernel import Kernel
 
 FORWARD, REVERSED = 0, 1
@@ -56,6 +56,8 @@ def _set_attribute(function, attribute, value):
 
 
 def _resident_blocks(function, threads, dynamic_bytes):
+    if not current.has_context:
+        raise driver.CUDADriverError(201)  # CUDA_ERROR_INVALID_CONTEXT
     kernel = kernels[function]
     if dynamic_bytes > kernel.max_dynamic_shared_bytes:
         return 0

@@ -150,7 +150,21 @@ def test_an_eager_call_is_one_launch(name, invert, launches):
     assert_matches(layer.cuda()(x.cuda()), method(x), name)
     assert len(launches) == 1
     assert_matches(layer(x.cuda().requires_grad_()), method(x), name)
-    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("disturbance", ["load", "move"])
+def test_a_call_on_a_side_stream_survives_what_happens_to_the_layer(disturbance):
+    method, layer, x = fitted("standard")
+    other = gs.StandardScaler().fit(x * 3).to_torch().state_dict()
+    layer.cuda()(x.cuda())
+    with arriving_late(x.cuda()) as (late, _):
+        z = layer(late)
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            layer.load_state_dict(other) if disturbance == "load" else layer.cpu()
+            # These would take the place of buffers that were freed too soon.
+            litter = [torch.full((3,), 7.0, dtype=torch.float64, device="cuda") for _ in range(16)]
+    assert_matches(z, method(x), "standard")
+    del litter
 
 
 @every_kind

@@ -2,12 +2,12 @@
 
 CuPy's pool gives a freed block to the next request on the stream that allocated it. That is safe
 for work on this stream alone, so a table that other streams have used is retired, and freed only
-once they have passed it.
+once they have passed it. Those streams are known by events alone: their owners may end them.
 """
 
-import threading
 import weakref
 from collections import deque
+from threading import get_ident
 from typing import Any
 
 import cupy
@@ -17,20 +17,18 @@ from gpuscale.maps.base import Table
 from gpuscale.typing import Array
 
 _retired: deque[tuple[Array, list[Any]]] = deque()
-"""Tables with the streams that used them. A finaliser may run amid a capture, so it only queues."""
-_draining: list[tuple[Array, list[Any]]] = []
-"""Tables with an event on each of those streams."""
+"""Tables with their last uses. A finaliser may run amid a capture, so it only queues."""
 _captured: list[Array] = []
 """Tables that a CUDA graph reads. Nothing tells when a graph dies, so they are never freed."""
-_lock = threading.Lock()
 
 
 class DeviceTable:
     """Uploaded without a wait, on the current device and stream."""
 
     def __init__(self, table: Table) -> None:
-        stream = cupy.cuda.get_current_stream()
-        if stream.is_capturing():
+        # Held, so that no other stream can take its handle.
+        self._stream = cupy.cuda.get_current_stream()
+        if self._stream.is_capturing():
             raise RuntimeError(
                 "A scaler cannot upload its statistics while a CUDA graph is captured: call it "
                 "once before the capture."
@@ -39,10 +37,11 @@ class DeviceTable:
         # The current allocator may be torch's, or a pool that ends with this call.
         with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
             self._memory = cupy.asarray(np.concatenate(list(table.values()), axis=None))
-        self._uploaded = cupy.cuda.Event(disable_timing=True)
-        self._uploaded.record(stream)
-        self._streams, self._is_captured = {stream.ptr: stream}, False
-        weakref.finalize(self, _retire, self._memory, self._streams).atexit = False
+        self._uploaded, self._is_captured = _event_on(self._stream), False
+        # With the thread, since one handle stands for every thread's own default stream.
+        self._home = self._stream.ptr, get_ident()
+        self._last_uses: dict[tuple[int, int], Any] = {}
+        weakref.finalize(self, _retire, self._memory, self._last_uses).atexit = False
 
         self.addresses, address = [], self._memory.data.ptr
         """Of the rows, in the table's order."""
@@ -50,31 +49,40 @@ class DeviceTable:
             self.addresses.append(address)
             address += row.nbytes
 
-    def use_on(self, stream: Any, may_be_captured: bool) -> None:
-        """Call before each launch that reads the table."""
-        if may_be_captured and stream.is_capturing():
+    def ready_on(self, stream: Any) -> None:
+        """Call before a launch that reads the table, if the host will wait for that launch."""
+        if (user := (stream.ptr, get_ident())) != self._home:
+            # A new stream may have an old one's handle. Its event will then stand for both.
+            stream.wait_event(self._last_uses.get(user, self._uploaded))
+
+    def launch_on(self, stream: Any, launch: Any, *arguments: Any) -> None:
+        """For a launch that nobody waits for, and that may be captured."""
+        if stream.is_capturing():
             if not self._is_captured:
                 self._is_captured = True
                 _captured.append(self._memory)
-        elif stream.ptr not in self._streams:
-            stream.wait_event(self._uploaded)
-            self._streams[stream.ptr] = stream
+            launch(*arguments)
+            return
+        self.ready_on(stream)
+        launch(*arguments)
+        if (user := (stream.ptr, get_ident())) != self._home:
+            self._last_uses[user] = _event_on(stream)
 
 
-def _retire(memory: Array, streams: dict[int, Any]) -> None:
-    if len(streams) > 1:
-        _retired.append((memory, list(streams.values())))
+def _event_on(stream: Any) -> Any:
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def _retire(memory: Array, last_uses: dict[tuple[int, int], Any]) -> None:
+    if last_uses:
+        _retired.append((memory, list(last_uses.values())))
 
 
 def _free_retired() -> None:
-    if not (_retired or _draining):
-        return
-    with _lock:
-        for _ in range(len(_retired)):
-            memory, streams = _retired.popleft()
-            with memory.device:
-                if any(stream.is_capturing() for stream in streams):
-                    _retired.append((memory, streams))
-                else:
-                    _draining.append((memory, [stream.record() for stream in streams]))
-        _draining[:] = [each for each in _draining if not all(event.done for event in each[1])]
+    for _ in range(len(_retired)):
+        try:
+            memory, events = _retired.popleft()
+        except IndexError:  # Another thread has taken the rest.
+            return
+        if not all(event.done for event in events):
+            _retired.append((memory, events))

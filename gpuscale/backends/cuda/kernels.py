@@ -40,7 +40,7 @@ class Kernel:
     """One compiled kernel on one device, which must be current."""
 
     def __init__(self, files: Files, name: str, device: int) -> None:
-        self.name, self.card = name, card(device)
+        self.name, self.device, self.card = name, device, card(device)
         code = program(files, name)
         module = cupy.RawModule(code=code, options=OPTIONS, name_expressions=[name])
         compiled = module.get_function(name)
@@ -52,6 +52,8 @@ class Kernel:
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
         """How many blocks the whole card runs at once."""
+        # The driver needs a context, which a new thread lacks until it has set its device.
+        cupy.cuda.runtime.setDevice(self.device)
         occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return int(occupancy(self.launch.ptr, threads, shared)) * self.card.processors
 

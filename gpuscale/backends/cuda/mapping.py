@@ -56,11 +56,14 @@ class CudaMapper(Mapper):
             with cupy.cuda.Device(self.device):
                 return self._run(launch, check, *arrays)
         stream = cupy.cuda.get_current_stream(self.device)
-        if self._table:
-            self._table.use_on(stream, may_be_captured=not check)
         if not check:
-            launch(*arrays, 0)
+            if self._table:
+                self._table.launch_on(stream, launch, *arrays, 0)
+            else:
+                launch(*arrays, 0)
             return Flags.NONE
+        if self._table:
+            self._table.ready_on(stream)
         address, words = _report.memory
         words[0] = words[1] = words[2] = 0
         launch(*arrays, address)

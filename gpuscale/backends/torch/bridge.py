@@ -49,9 +49,7 @@ def current_stream(gpu: int) -> Any:
     """torch's current stream on a GPU, as a CuPy stream."""
     import cupy
 
-    handle = _StreamHandle(torch.cuda.current_stream(gpu).cuda_stream)
-    with cupy.cuda.Device(gpu):
-        return cupy.cuda.Stream.from_external(handle)
+    return cupy.cuda.Stream.from_external(_StreamHandle(torch.cuda.current_stream(gpu).cuda_stream))
 
 
 @contextmanager
@@ -62,8 +60,14 @@ def as_torch(gpu: int) -> Iterator[None]:
     """
     import cupy
 
-    with cupy.cuda.Device(gpu), current_stream(gpu), cupy.cuda.using_allocator(_allocator()):
-        yield
+    with cupy.cuda.Device(gpu), cupy.cuda.using_allocator(_allocator()):
+        # Leaving a `with stream` block would forget a stream that the user chose with `use()`.
+        theirs = cupy.cuda.get_current_stream()
+        current_stream(gpu).use()
+        try:
+            yield
+        finally:
+            theirs.use()
 
 
 @cache
