@@ -9,11 +9,13 @@ import dask
 import numpy as np
 
 from gpuscale.groups.fit import Call, GroupFit, input_options
-from gpuscale.groups.fitting import choose_columns, fit_all_rows, fit_pieces, open_for_fit
+from gpuscale.groups.fitting import choose_columns, fit_all_rows, fit_groups, open_for_fit
+from gpuscale.groups.joining import join
 from gpuscale.groups.keys import Keys, key_in_row
 from gpuscale.groups.padding import Columns
-from gpuscale.groups.pieces import Fitter, Piece, join
+from gpuscale.groups.pieces import Fitter, Piece
 from gpuscale.groups.rows import naming_groups, require_keys
+from gpuscale.groups.tables import TableBuilder
 from gpuscale.inputs.readers import as_table
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.standard import StandardScaler
@@ -33,16 +35,19 @@ def _require_by(by: Sequence[Any]) -> None:
 
 def fit_frame(scaler: Scaler, frame: Any, by: Sequence[Any], has_global: bool) -> GroupFit:
     _require_by(by)
-    table = as_table(frame._meta)
-    assert table is not None
-    choose_columns(scaler, table, by)
+    declared = as_table(frame._meta)
+    assert declared is not None
+    choose_columns(scaler, declared, by)
     data = DaskFrame(frame, input_options(scaler, afresh=True))
     scaler._check_fit_input(data)
     fit = _fit_merged if scaler._fits_in_one_pass() else _fit_shuffled
     keys, pieces, backend = fit(scaler, data, frame[[*by, *scaler.columns]], by)
     if has_global:
         pieces.append(fit_all_rows(scaler, data, keys))
-    return GroupFit.of(scaler, data, keys, pieces, backend)
+    table = TableBuilder(scaler, len(keys) + has_global, data.n_features)
+    for piece in pieces:
+        table.add(piece)
+    return GroupFit.of(scaler, data, keys, table.result(), backend)
 
 
 def _no_rows() -> ValueError:
@@ -82,8 +87,10 @@ def _fit_partition(
 ) -> tuple[Keys, list[Piece], str] | None:
     if not len(partition):
         return None
-    keys, _, pieces, backend = fit_pieces(scaler, open_for_fit(scaler, partition, None, by))
-    return keys, pieces, backend
+    rows = open_for_fit(scaler, partition, None, by)
+    keys, groups = Keys.of(rows.keys)
+    pieces: list[Piece] = []
+    return keys, pieces, fit_groups(scaler, rows, keys, groups, pieces.append)
 
 
 class _Summarised(NamedTuple):
@@ -124,8 +131,7 @@ def _summarise(scaler: Scaler, by: Sequence[Any], partition: Any) -> _Summarised
     keys, groups = Keys.of(rows.keys)
     with naming_groups(rows.data, keys), rows.data.scope():
         padded = rows.padded(groups, len(keys), scaler._fit_cost)
-        numbers, summaries = zip(*padded.map(summarise), strict=True)
-    summary = join(summaries, numbers, len(keys) * rows.data.n_features)
+        summary = join(padded.map(summarise), len(keys) * rows.data.n_features)
     return _Summarised(keys, summary, padded.lengths, rows.data.epsilon, padded.backend_name)
 
 
@@ -137,7 +143,8 @@ def _merge(features: int, *given: _Summarised | None) -> _Summarised | None:
     lengths, epsilon = np.zeros(len(keys), np.int64), parts[0].epsilon
     for part, own in zip(parts, places, strict=True):
         numbers = _renumbered(np.arange(len(own) * features), own, features)
-        spread = join([_empty(part.summary), part.summary], [np.arange(width), numbers], width)
+        absent = np.delete(np.arange(width), numbers)
+        spread = join([(numbers, part.summary), (absent, _empty(part.summary))], width)
         total = spread if total is None else total.merge(spread)
         lengths[own] += part.lengths
         epsilon = np.maximum(epsilon, part.epsilon)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Self
 from gpuscale.backends.arrays import beside, namespace
 from gpuscale.groups.factors import NULL, Factors
 from gpuscale.groups.keys import Keys, key_in_row
-from gpuscale.groups.pieces import Piece
 from gpuscale.groups.rows import GroupedData, KeyedRows, open_rows
-from gpuscale.groups.tables import GroupTable, table_of
+from gpuscale.groups.tables import GroupTable
 from gpuscale.inputs.base import DENSE_ONLY, Data, InputOptions
 from gpuscale.maps import Map
 from gpuscale.scalers.base import Scaler
@@ -44,12 +43,8 @@ class GroupFit:
     """The first group's scaler. It has the parameters and the features' names for them all."""
 
     @classmethod
-    def of(
-        cls, unfitted: Scaler, data: Data, keys: Keys, pieces: Sequence[Piece], backend: str
-    ) -> Self:
-        features = data.n_features
-        groups = max(int(piece.numbers.max()) for piece in pieces) // features + 1
-        table, example = table_of(pieces, unfitted, groups, features), copy.copy(unfitted)
+    def of(cls, unfitted: Scaler, data: Data, keys: Keys, table: GroupTable, backend: str) -> Self:
+        features, example = data.n_features, copy.copy(unfitted)
         if example.columns is not None:
             example.columns = list(data.options.columns)
         names = {"feature_names_in_": data.names, "_frame_columns": data.frame_columns}

@@ -1,6 +1,6 @@
 """Fitting every group of rows that are in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from gpuscale.groups.fit import GroupFit, input_options
 from gpuscale.groups.keys import Keys
 from gpuscale.groups.pieces import Fitter, Piece
 from gpuscale.groups.rows import KeyedRows, naming_groups, open_rows, require_keys
+from gpuscale.groups.tables import TableBuilder
 from gpuscale.inputs.base import Data, with_name
 from gpuscale.inputs.frames import selected_names
 from gpuscale.inputs.integers import require_resolution
@@ -41,14 +42,16 @@ def open_for_fit(scaler: Scaler, X: Any, groups: Any, by: Sequence[Any]) -> Keye
     return rows
 
 
-def fit_pieces(scaler: Scaler, rows: KeyedRows) -> tuple[Keys, Array, list[Piece], str]:
-    """The keys, each row's group, the fits of all their columns, and the backend's name."""
+def fit_groups(
+    scaler: Scaler, rows: KeyedRows, keys: Keys, groups: Array, add: Callable[[Piece], None]
+) -> str:
+    """Hands the fits of all the groups' columns to `add`, and gives the backend's name."""
     data = rows.data
-    keys, groups = Keys.of(rows.keys)
+    fitter = Fitter(scaler, data.n_features, data.epsilon)
     with naming_groups(data, keys), data.scope():
         padded = rows.padded(groups, len(keys), scaler._fit_cost)
-        pieces = padded.map(Fitter(scaler, data.n_features, data.epsilon).fit_columns)
-    return keys, groups, pieces, padded.backend_name
+        padded.map(lambda columns: add(fitter.fit_columns(columns)))
+    return padded.backend_name
 
 
 def fit_all_rows(scaler: Scaler, data: Data, keys: Keys) -> Piece:
@@ -68,7 +71,9 @@ def fit_rows(scaler: Scaler, rows: KeyedRows, has_global: bool) -> tuple[GroupFi
         require_resolution(rows.data.suspect_integers())
     except BadColumnError as error:
         raise with_name(error, rows.data) from None
-    keys, groups, pieces, backend = fit_pieces(scaler, rows)
+    keys, groups = Keys.of(rows.keys)
+    table = TableBuilder(scaler, len(keys) + has_global, rows.data.n_features)
+    backend = fit_groups(scaler, rows, keys, groups, table.add)
     if has_global:
-        pieces.append(fit_all_rows(scaler, rows.data, keys))
-    return GroupFit.of(scaler, rows.data, keys, pieces, backend), groups
+        table.add(fit_all_rows(scaler, rows.data, keys))
+    return GroupFit.of(scaler, rows.data, keys, table.result(), backend), groups

@@ -7,7 +7,8 @@ for a group and a feature has the number `group * features + feature`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -45,18 +46,6 @@ class Columns:
         return MemorySource(Part(backend_for(home_of(self.block)), self.block))
 
 
-@dataclass(frozen=True)
-class _Batch:
-    """Groups of similar length."""
-
-    groups: Counts
-    lengths: Counts
-    rows: Array | slice
-    """(groups, longest) rows of the matrix; or one run of them, if there is no padding."""
-    padding: Array | None
-    """Where `rows` has no row of the group."""
-
-
 class PaddedGroups:
     def __init__(self, matrix: Array, groups: Array, count: int) -> None:
         """`matrix` is (rows, features), and `groups` gives each row a number below `count`."""
@@ -71,87 +60,78 @@ class PaddedGroups:
 
     def map(self, work: Callable[[Columns], R]) -> list[R]:
         """The work on every block. An error about a column gets the column's number."""
-        rows, features = self._starts[-1], self._features
-        # One feature at a time stays in cache, however the groups' rows are scattered.
-        is_split = self._by_column and self._gpu is None
-        runs = spans(features, BLOCK_VALUES // rows if is_split else features)
+        features, on_cpu = self._features, self._gpu is None
+        # Scattered rows are gathered one feature at a time, which then stays in cache.
+        is_split = on_cpu and self._by_column and self._order is not None
+        runs = spans(features, BLOCK_VALUES // self._starts[-1] if is_split else features)
+        batches = self._batches(BLOCK_VALUES // runs[0].stop if on_cpu else 2**62)
 
-        def attempt(task: tuple[slice, _Batch]) -> R | BadColumnError:
-            columns = self._gather(*task)
+        def rows_of(batch: int) -> Array:
+            return self._rows_of(batches[batch])
+
+        rows = cache(rows_of) if len(runs) > 1 else rows_of
+
+        def attempt(task: tuple[slice, int]) -> R | BadColumnError:
+            run, batch = task
+            columns = self._gather(run, batches[batch], rows(batch))
             try:
                 return work(columns)
             except BadColumnError as error:
                 return error.named(int(columns.numbers[int(error.column)]))
 
         with beside(self._values):
-            tasks = [(run, batch) for run in runs for batch in self._batches]
-            results = threads.run(attempt, tasks, alone=self._is_for_one_thread)
+            alone = not on_cpu or self._values.size < BLOCK_VALUES
+            results = threads.run(attempt, list(product(runs, range(len(batches)))), alone)
         if errors := [result for result in results if isinstance(result, BadColumnError)]:
             raise min(errors, key=lambda error: int(error.column))
         return [result for result in results if not isinstance(result, BadColumnError)]
 
-    @property
-    def _is_for_one_thread(self) -> bool:
-        return self._gpu is not None or self._values.size < BLOCK_VALUES
+    def _batches(self, rows: int) -> list[Counts]:
+        """Groups of similar length, shortest first, about so many rows at a time.
 
-    @cached_property
-    def _batches(self) -> list[_Batch]:
-        """On a GPU there is one for each power of two in the lengths, and so few launches."""
-        ascending = np.argsort(self.lengths, kind="stable")
-        values = BLOCK_VALUES // (1 if self._by_column else self._features)
-        lines = similar_lines(np, self.lengths[ascending], values if self._gpu is None else 2**62)
-        chosen = [ascending[some] for some in lines]
-        return threads.run(self._batch, chosen, alone=self._is_for_one_thread)
+        Without that limit there is a batch for each power of two, and so a GPU has few launches.
+        """
+        # NumPy sorts 16-bit integers by counting.
+        lengths = self.lengths.astype(np.min_scalar_type(self.lengths.max()))
+        ascending = np.argsort(lengths, kind="stable")
+        return [ascending[some] for some in similar_lines(np, self.lengths[ascending], rows)]
 
-    def _batch(self, groups: Counts) -> _Batch:
-        xp, starts, lengths = self._xp, self._starts[groups], self.lengths[groups]
-        longest, order = int(lengths[-1]), self._order
-        is_even = lengths[0] == longest
-        if is_even and order is None and starts[-1] - starts[0] == (len(groups) - 1) * longest:
-            return _Batch(groups, lengths, slice(starts[0], starts[-1] + longest), None)
-        steps = xp.arange(longest)
-        rows, padding = move(starts, self._gpu)[:, None] + steps, None
-        if not is_even:
-            padding = steps >= move(lengths, self._gpu)[:, None]
-            xp.minimum(rows, int(self._starts[-1]) - 1, out=rows)
-        return _Batch(groups, lengths, rows if order is None else order.take(rows), padding)
+    def _rows_of(self, groups: Counts) -> Array:
+        """(groups, longest). A shorter group is followed by other rows, or by none that exist."""
+        rows = move(self._starts[groups], self._gpu)[:, None]
+        rows = rows + self._xp.arange(self.lengths[groups[-1]])
+        return rows if self._order is None else _take(self._order, rows, 0)
 
-    def _gather(self, features: slice, batch: _Batch) -> Columns:
-        count, longest = len(batch.groups), int(batch.lengths[-1])
-        own = np.arange(features.start, features.stop)
-        values, rows, padding = self._values, batch.rows, batch.padding
+    def _gather(self, features: slice, groups: Counts, rows: Array) -> Columns:
+        xp, lengths = self._xp, self.lengths[groups]
+        shortest, longest = int(lengths[0]), int(lengths[-1])
         if self._by_column:
-            numbers, lengths = np.add.outer(own, batch.groups * self._features), batch.lengths
-            if isinstance(rows, slice):
-                taken = values[features, rows].reshape(len(own), count, longest)
-            else:
-                taken = self._take(values[features], rows, 1, padding)
-            block = taken.reshape(1, -1, longest)
-            if self._gpu is None and longest <= SHORT_GROUP:
-                turned = scratch("turned groups", block.shape[::-1], block.dtype)
-                turned[...], block = block.T, turned
+            taken = _take(self._values[features], rows, 1, "groups")
         else:
-            numbers, lengths = (
-                np.add.outer(batch.groups * self._features, own),
-                batch.lengths[:, None],
-            )
-            if isinstance(rows, slice):
-                rows = self._xp.arange(rows.start, rows.stop).reshape(count, longest)
-            taken = self._take(values, rows.T, 0, None if padding is None else padding.T[..., None])
-            block = taken.reshape(longest, -1, 1)
-        return Columns(block, numbers.ravel(), np.broadcast_to(lengths, numbers.shape).ravel())
-
-    def _take(self, values: Array, rows: Array, axis: int, padding: Array | None) -> Array:
-        if self._gpu is None:
-            shape = (*values.shape[:axis], *rows.shape, *values.shape[axis + 1 :])
-            # Without a mode, NumPy would gather into a buffer first.
-            taken = values.take(rows, axis, scratch("groups", shape, values.dtype), "clip")
-        else:
-            taken = values.take(rows, axis)
-        if padding is not None:
+            taken = _take(self._values, rows.T, 0, "groups").T
+        # Either way it is now (features, groups, longest), though in another order in memory.
+        if shortest < longest:
             taken = taken.astype(float_dtype(taken.dtype), copy=False)
-            self._xp.copyto(taken, taken.dtype.type(np.nan), where=padding)
-        return taken
+            padding = xp.arange(shortest, longest) >= move(lengths, self._gpu)[:, None]
+            xp.copyto(taken[..., shortest:], taken.dtype.type(np.nan), where=padding)
+        numbers = np.add.outer(np.arange(features.start, features.stop), groups * self._features)
+        lengths = np.broadcast_to(lengths, numbers.shape)
+        if self._by_column:
+            if self._gpu is not None or longest > SHORT_GROUP:
+                return Columns(taken.reshape(1, -1, longest), numbers.ravel(), lengths.ravel())
+            turned = scratch("turned groups", taken.shape[::-1], taken.dtype).T
+            for target, feature in zip(turned, taken, strict=True):
+                target.T[...] = feature.T
+            taken = turned
+        return Columns(taken.T.reshape(longest, -1, 1), numbers.T.ravel(), lengths.T.ravel())
+
+
+def _take(values: Array, places: Array, axis: int, slot: str | None = None) -> Array:
+    """A place beyond the end gives any value. On the CPU, the result may go in a scratch slot."""
+    if not isinstance(values, np.ndarray):
+        return values.take(places, axis)  # CuPy wraps around.
+    shape = (*values.shape[:axis], *places.shape, *values.shape[axis + 1 :])
+    return values.take(places, axis, scratch(slot, shape, values.dtype) if slot else None, "wrap")
 
 
 def _order_rows(groups: Array, count: int) -> tuple[Array | None, Counts]:

@@ -1,8 +1,6 @@
-"""The wrapped scaler's own fit on some columns of groups and features, and joining such fits."""
+"""The wrapped scaler's own fit on some columns of groups and features."""
 
 import copy
-import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,30 +73,3 @@ def _short_quantiles(columns: Columns, levels: Counts) -> Floats:
     steps: Any = np.maximum(levels - 1, 1).astype(np.float64)
     wanted = _OwnLevels(np.arange(levels.max(), dtype=np.float64), steps)
     return sorted_quantiles(namespace(block).sort(ascending), wanted)
-
-
-def join(values: Sequence[Any], numbers: Sequence[Counts], width: int) -> Any:
-    """One fitted value or summary of so many columns, from those of the pieces.
-
-    A piece has an array that ends in its columns, one number for them all, or None for NaN.
-    """
-    given = [value for value in values if value is not None]
-    if not given:
-        return None
-    first = given[0]
-    if isinstance(first, dict) or dataclasses.is_dataclass(first):
-        parts = [value if isinstance(value, dict) else _fields_of(value) for value in values]
-        whole = {name: join([part[name] for part in parts], numbers, width) for name in parts[0]}
-        return whole if isinstance(first, dict) else type(first)(**whole)
-    arrays = [value for value in given if np.ndim(value)]
-    if not arrays and all(value is first or value == first or value != value for value in values):
-        return first
-    like = np.asarray((arrays or given)[0])
-    whole = np.empty((*like.shape[:-1], width), like.dtype)
-    for value, columns in zip(values, numbers, strict=True):
-        whole[..., columns] = np.nan if value is None else value
-    return whole
-
-
-def _fields_of(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -8,7 +8,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from sklearn.base import clone
 
-from gpuscale.groups.pieces import Piece, join
+from gpuscale.groups.joining import Joiner
+from gpuscale.groups.pieces import Piece
 from gpuscale.maps import Map
 from gpuscale.maps.ragged import RaggedQuantile, first_rows, stored_levels
 from gpuscale.scalers.base import Scaler
@@ -22,14 +23,6 @@ class WideTable:
 
     scaler: Scaler
     features: int
-
-    @classmethod
-    def of(cls, pieces: Sequence[Piece], unfitted: Scaler, groups: int, features: int) -> Self:
-        scaler, width = clone(unfitted).set_params(columns=None), groups * features
-        fitted = join([piece.fitted for piece in pieces], [each.numbers for each in pieces], width)
-        fitted.pop("_rows_seen", None)  # It only bounds the output of one `fit_transform`.
-        scaler._adopt(fitted | {"n_features_in_": width}, None)
-        return cls(scaler, features)
 
     def __len__(self) -> int:
         return self.scaler.n_features_in_ // self.features
@@ -54,7 +47,7 @@ class RaggedTable:
     levels: Counts
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], _unfitted: Scaler, groups: int, features: int) -> Self:
+    def of(cls, pieces: Sequence[Piece], groups: int, features: int) -> Self:
         levels = np.empty(groups, np.int64)
         for numbers, fitted in pieces:
             levels[numbers // features] = fitted["n_quantiles_"]
@@ -92,6 +85,25 @@ class RaggedTable:
 GroupTable: TypeAlias = WideTable | RaggedTable
 
 
-def table_of(pieces: Sequence[Piece], unfitted: Scaler, groups: int, features: int) -> GroupTable:
-    kind = RaggedTable if isinstance(unfitted, QuantileTransformer) else WideTable
-    return kind.of(pieces, unfitted, groups, features)
+class TableBuilder:
+    """Takes the fits of all columns, in any order and from any thread."""
+
+    def __init__(self, unfitted: Scaler, groups: int, features: int) -> None:
+        self._unfitted, self._groups, self._features = unfitted, groups, features
+        self._is_ragged = isinstance(unfitted, QuantileTransformer)
+        self._joiner = Joiner(groups * features)
+        self._pieces: list[Piece] = []
+
+    def add(self, piece: Piece) -> None:
+        if self._is_ragged:
+            self._pieces.append(piece)  # Where it goes depends on the other groups' levels.
+        else:
+            self._joiner.add(*piece)
+
+    def result(self) -> GroupTable:
+        if self._is_ragged:
+            return RaggedTable.of(self._pieces, self._groups, self._features)
+        scaler, fitted = clone(self._unfitted).set_params(columns=None), self._joiner.result()
+        fitted.pop("_rows_seen", None)  # It only bounds the output of one `fit_transform`.
+        scaler._adopt(fitted | {"n_features_in_": self._groups * self._features}, None)
+        return WideTable(scaler, self._features)
