@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 from gpuscale.backends.dispatch import parse_device
 from gpuscale.inputs.base import (
     Data,
-    SparseRule,
     reshape_error,
 )
 from gpuscale.inputs.tensors import is_differentiated, not_compiled
@@ -33,18 +32,6 @@ if TYPE_CHECKING:
     from gpuscale.nn import ScalerLayer
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-@cache
-def centering_rule(
-    parameter: str, centers: bool, formats: tuple[str, ...] = SparseRule.formats
-) -> SparseRule:
-    """Sparse input is taken unless centring would fill it in."""
-    message = (
-        f"Cannot center sparse matrices: pass `{parameter}=False` instead. Cannot uncenter sparse "
-        "matrices either: both would fill in every zero."
-    )
-    return SparseRule(refusal=(ValueError, message) if centers else None, formats=formats)
 
 
 @cache

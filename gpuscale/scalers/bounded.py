@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
@@ -10,11 +11,21 @@ from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Map
 from gpuscale.maps.pointwise import Pointwise
 from gpuscale.private_apis import Interval, InvalidParameterError
-from gpuscale.scalers.base import Scaler, centering_rule
+from gpuscale.scalers.base import Scaler
 
 Clip: TypeAlias = float | tuple[float, float] | None
 
 _POSITIVE = Interval(Real, 0, None, closed="neither")
+
+
+@cache
+def _centering_rule(parameter: str, centers: bool, formats: tuple[str, ...]) -> SparseRule:
+    """Sparse input is taken unless centring would fill it in."""
+    message = (
+        f"Cannot center sparse matrices: pass `{parameter}=False` instead. Cannot uncenter sparse "
+        "matrices either: both would fill in every zero."
+    )
+    return SparseRule(refusal=(ValueError, message) if centers else None, formats=formats)
 
 
 class BoundedScaler(Scaler):
@@ -83,4 +94,4 @@ class BoundedScaler(Scaler):
             if not low <= 0 <= high:
                 message = f"clip={self.clip} excludes zero, so it would fill in a sparse matrix."
                 return SparseRule(refusal=(ValueError, message))
-        return centering_rule(centering, getattr(self, centering), formats)
+        return _centering_rule(centering, getattr(self, centering), formats)

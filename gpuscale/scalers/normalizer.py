@@ -71,13 +71,8 @@ class Normalizer(Transformer):
         if fit_params:
             raise TypeError(f"Normalizer.fit got unexpected keyword arguments {list(fit_params)}.")
         # The transform finds whatever the fit's pass would, so one read of X serves both.
-        earlier = dict(self.__dict__)
-        try:
-            self._fit(data, y, lambda source: {})
-            return self._apply(data, False, None, check=True)
-        except BaseException:
-            self.__dict__ = earlier
-            raise
+        self._fit(data, y, lambda source: {})
+        return self._apply(data, False, None, check=True)
 
     def _build_map(self) -> UnitNorm:
         return UnitNorm(self.norm)
