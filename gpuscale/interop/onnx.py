@@ -1,7 +1,7 @@
 """A scaler's part of the graph that skl2onnx writes for a pipeline.
 
-skl2onnx's own converters write it, from the scaler's counterpart in scikit-learn. The exception
-is the power transform, which they compute in float32, where ordinary lambdas overflow or cancel.
+skl2onnx's own converters write it, from the scaler's counterpart in scikit-learn. Log and asinh
+have none, and a power in their float32 overflows or cancels, so these are written here in float64.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from skl2onnx.operator_converters.common import concatenate_variables
 from skl2onnx.shape_calculators.scaler import calculate_sklearn_scaler_output_shapes
 
 from gpuscale.interop.to_sklearn import refuse_options, to_sklearn
-from gpuscale.scalers.power import PowerTransformer
+from gpuscale.maps import Asinh, Log, Power
 
 _OPTIONS = {"div": ["std", "div", "div_cast"]}
 """What skl2onnx lets users choose for scikit-learn's scalers."""
@@ -41,12 +41,13 @@ def convert(scope: Any, operator: Any, container: Any) -> None:
     scaler, output = operator.raw_operator, operator.outputs[0]
     is_double = isinstance(output.type, DoubleTensorType)
     node = partial(_node, container.target_opset)
-    if isinstance(scaler, PowerTransformer):
+    map = scaler._map()
+    if formula := _FORMULAS.get(type(map)):
         refuse_options(scaler, _BOUNDS)
         x = operator.inputs[0]
         if len(operator.inputs) > 1:
             x = concatenate_variables(scope, operator.inputs, container)
-        z = _power(node, scaler._map(), node("Cast", x, to=TensorProto.DOUBLE))
+        z = formula(node, map, node("Cast", x, to=TensorProto.DOUBLE))
         z = node("Cast", z, to=TensorProto.DOUBLE if is_double else TensorProto.FLOAT)
     else:
         theirs = to_sklearn(scaler, _BOUNDS)
@@ -58,7 +59,7 @@ def convert(scope: Any, operator: Any, container: Any) -> None:
         if options := container.get_options(scaler):
             scope.add_options(id(theirs), options)
             container.add_options(id(theirs), options)
-    z = _bounded(node, scaler._map(), z, np.float64 if is_double else np.float32)
+    z = _bounded(node, map, z, np.float64 if is_double else np.float32)
     node("Identity", z, output_names=[output]).add_to(scope, container)
 
 
@@ -79,6 +80,27 @@ def _power(node: Any, curve: Any, x: Any) -> Any:
         rise = node("Where", is_flat, u, node("Div", rise, np.where(is_flat, 1.0, rate)))
         sides.append(node("Add", node("Mul", rise, curve.gain[side]), curve.bias[side]))
     return sides[0] if curve.sides == 1 else node("Where", node("Less", x, zero), *sides[::-1])
+
+
+def _log(node: Any, map: Any, x: Any) -> Any:
+    shifted = node("Add", node("Add", x, map.offset), np.zeros(1) + map.offset_low)
+    return node("Mul", node("Log", shifted), np.array([map.gain]))
+
+
+def _asinh(node: Any, map: Any, x: Any) -> Any:
+    """log(t + sqrt(t^2 + 1)), since ONNX Runtime has no asinh in float64.
+
+    The larger of t and 1 is taken out first, so that nothing overflows.
+    """
+    size = node("Abs", x)
+    larger = node("Where", node("Less", size, map.cofactor), map.cofactor, size)
+    t, one = node("Div", size, larger), node("Div", map.cofactor, larger)
+    length = node("Sqrt", node("Add", node("Mul", t, t), node("Mul", one, one)))
+    taken_out = node("Sub", node("Log", larger), node("Log", map.cofactor))
+    return node("Mul", node("Sign", x), node("Add", node("Log", node("Add", t, length)), taken_out))
+
+
+_FORMULAS: dict[type, Any] = {Power: _power, Log: _log, Asinh: _asinh}
 
 
 def _bounded(node: Any, map: Any, z: Any, dtype: type) -> Any:
