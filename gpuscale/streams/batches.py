@@ -1,6 +1,5 @@
 """The argument of `fit_batches`: a re-iterable of batches, or a function that gives an iterator."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -12,12 +11,13 @@ from gpuscale.streams.labels import is_array, without_labels
 from gpuscale.streams.passes import Pass, PassResult
 from gpuscale.streams.progress import Progress
 
+_IN_MEMORY = {"numpy", "scipy", "cupy", "cupyx", "torch", "jaxlib", "pandas", "polars", "pyarrow"}
 
-def _is_collated(batches: Any) -> bool:
-    """Whether this is a DataLoader that batches its samples with torch's default collate."""
-    torch_data = sys.modules.get("torch.utils.data")
-    collate = getattr(batches, "collate_fn", None)
-    return torch_data is not None and collate is torch_data.default_collate
+
+def _is_stored(batch: Any) -> bool:
+    """Whether a batch holds its values. Another object may make them anew whenever it is read."""
+    features = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    return type(features).__module__.partition(".")[0] in _IN_MEMORY
 
 
 def _require_batches(batches: Any) -> None:
@@ -45,7 +45,9 @@ class Batches(Stream):
                 "generator or iterator can be read only once. Pass a list, a DataLoader, or a "
                 "function that returns a new iterator."
             )
-        self.is_recomputed = type(original) not in (list, tuple)
+        self.is_recomputed = type(original) not in (list, tuple) or not all(
+            map(_is_stored, original)
+        )
         self._group, self.in_one_process = group, group.size == 1
         self._progress = Progress(options.estimator, show=progress and group.rank == 0)
 
@@ -53,9 +55,9 @@ class Batches(Stream):
         is_function = callable(self.original) and not isinstance(self.original, Iterable)
         batches = self.original() if is_function else self.original
         _require_batches(batches)
-        is_collated = _is_collated(batches)
+        collate = getattr(batches, "collate_fn", None)
         with self._progress.track(batches) as tracked:
-            features = (without_labels(batch, self.options, is_collated) for batch in tracked)
+            features = (without_labels(batch, self.options, collate) for batch in tracked)
             result = one_pass.over(features, self._group.rank)
         return self._group.merge(result)
 

@@ -5,6 +5,7 @@ array for each feature, as torch collates rows that are lists. To take its first
 features would then lose the other rows or features in silence.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -19,14 +20,19 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def without_labels(batch: Any, options: InputOptions, is_collated: bool) -> Any:
+def without_labels(batch: Any, options: InputOptions, collate: Any) -> Any:
     """The x of an (x, y), and any other batch as it is.
 
-    `is_collated` says that torch's default collate stacked each field of the samples.
+    `collate` is the `collate_fn` of the DataLoader that made the batch, if one did.
     """
     if not (isinstance(batch, (tuple, list)) and batch):
         return batch
     first, *others = batch
+    if isinstance(first, Number | str) and any(map(is_array, others)):
+        raise TypeError(
+            "A batch has a key before its data, as `groupby` and `enumerate` give. Leave it out: "
+            "fit_batches(lambda: (data for key, data in batches))."
+        )
     if isinstance(first, Number):
         raise TypeError(
             "A batch is a list of numbers, which may be one row or one feature. For a list of "
@@ -41,7 +47,11 @@ def without_labels(batch: Any, options: InputOptions, is_collated: bool) -> Any:
         return batch
     if not (is_array(first) or isinstance(first, Mapping)):
         return batch
-    if not all(_is_labels(other, batch, options, is_collated) for other in others):
+    # torch's default collate stacks each field of the samples, so a batch is no list of samples.
+    default = getattr(sys.modules.get("torch.utils.data"), "default_collate", None)
+    is_collated = collate is not None and collate is default
+    is_samples = collate in (list, tuple) or (not is_collated and _is_image_list(batch))
+    if not all(not is_samples and _is_labels(item, batch, options, is_collated) for item in others):
         raise TypeError(
             f"A batch is a {type(batch).__name__} of {len(batch)} items that look alike, so it is "
             "unclear whether they are features with labels, more rows, or more features. To fit "
@@ -49,6 +59,13 @@ def without_labels(batch: Any, options: InputOptions, is_collated: bool) -> Any:
             "to them all, concatenate or stack each batch into one array."
         )
     return first
+
+
+def _is_image_list(batch: Sequence[Any]) -> bool:
+    """Whether there are several images or volumes of one kind, whatever their sizes."""
+    if len(batch) < 3 or len(_shape(batch[0])) < 3 or not isinstance(batch, list):
+        return False
+    return len({(len(_shape(item)), str(getattr(item, "dtype", ""))) for item in batch}) == 1
 
 
 def _holds_arrays(items: Sequence[Any]) -> bool:
@@ -85,7 +102,7 @@ def _may_be_features(other: Any, first: Any, options: InputOptions) -> bool:
         if isinstance(first, Mapping):  # Records may each lack some keys.
             return not names.isdisjoint(other_names)
         chosen = options.columns if isinstance(options.columns, tuple) else None
-        return set(chosen) <= other_names if chosen else names == other_names
+        return set(chosen) <= other_names if chosen else names <= other_names
     shape, other_shape = _shape(first), _shape(other)
     if not is_array(other) or isinstance(first, Mapping) or len(shape) != len(other_shape):
         return False

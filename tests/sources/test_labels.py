@@ -115,3 +115,33 @@ def test_collated_dictionaries_are_frames_if_they_hold_columns():
     for rows in X, X.tolist(), np.tile(X, 2)[:20, :5].tolist():
         with pytest.raises((TypeError, ValueError), match="'x'"):
             gs.StandardScaler().fit_batches(loader([{"x": row, "y": 1} for row in rows]))
+
+
+def test_samples_that_each_have_their_own_size_are_not_labels():
+    images = [np.ones((3, height, 5)) for height in (4, 6, 7)]
+    for batches in [images], loader(images[:2], collate_fn=list):
+        with pytest.raises(TypeError, match="look alike"):
+            gs.StandardScaler(channel_axis=1).fit_batches(batches)
+    with pytest.raises(TypeError, match="look alike"):
+        gs.StandardScaler().fit_batches([[FRAME, FRAME.assign(new=1)]])
+    weighted = loader([(x, x[:1], x[1:2]) for x in X])
+    assert_allclose(gs.StandardScaler().fit_batches(weighted).mean_, X.mean(axis=0))
+
+
+def test_keys_before_the_data_are_named():
+    for batches in FRAME.groupby(Y.astype(str)), enumerate([X]):
+        with pytest.raises(TypeError, match="key before its data"):
+            gs.StandardScaler().fit_batches(batches)
+
+
+def test_a_list_of_objects_that_make_their_values_is_checked():
+    rng = np.random.default_rng(0)
+
+    class Augmented:
+        shape = X.shape
+
+        def __array__(self, dtype=None, copy=None):
+            return X + rng.normal(size=X.shape)
+
+    with pytest.raises(ValueError, match="changed between the passes"):
+        gs.RobustScaler().fit_batches([X, (Augmented(), Y)])
