@@ -11,7 +11,7 @@ import numpy as np
 from sklearn import get_config
 
 from gpuscale.errors import BadColumnError, gradient_through_statistics
-from gpuscale.inputs.base import InputOptions, SparseRule, reshape_error
+from gpuscale.inputs.base import InputOptions, SparseRule, is_instance, reshape_error
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.readers import as_array, as_table, read
 from gpuscale.inputs.tensors import is_differentiated, not_compiled
@@ -324,7 +324,7 @@ def normalize(
             "torch.linalg.vector_norm."
         )
     rows = X if axis == 1 else _transposed(scaler, X)
-    has_names = isinstance(rows, Mapping) or hasattr(rows, "columns") or hasattr(rows, "dims")
+    has_names = isinstance(rows, Mapping) or hasattr(type(rows), "columns") or hasattr(rows, "dims")
     with _naming_rows(axis == 1):
         peaks = _row_peaks(rows, scaler) if return_norm else None
     # A frame is fitted too, or its names would draw a warning.
@@ -386,6 +386,8 @@ def _validate(name: str, value: Any, constraint: Any) -> None:
 def _transposed(scaler: Transformer, X: Any) -> Any:
     if scaler.channel_axis is not None or scaler.columns is not None:
         raise ValueError("channel_axis and columns go with neither another axis nor return_norm.")
+    if is_instance(X, "dask.dataframe", "DataFrame") or is_instance(X, "polars", "LazyFrame"):
+        raise TypeError("A lazy frame goes with neither another axis nor return_norm: compute it.")
     if as_table(X) or not hasattr(X, "T") or hasattr(X, "obs"):
         X = as_array(X)
     if X.ndim > 2:

@@ -90,6 +90,8 @@ class Data(ABC):
     n_features: int
     names: np.ndarray | None = None
     """The features' names, as an object array, if they have any."""
+    other_labels: list[Any] | None = None
+    """Their labels where those are not strings, such as the numbers of an image's bands."""
     frame_columns: np.ndarray | None = None
     """With `columns=`: all the frame's columns, the ones passed through included."""
     is_vector = False
@@ -104,10 +106,11 @@ class Data(ABC):
         self.original, self.options = original, options
 
     @property
-    def labels(self) -> Sequence[Any] | np.ndarray | None:
+    def labels(self) -> Sequence[Any] | None:
         """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
-        is_named = self.frame_columns is not None or self.options.order
-        return self.options.columns if is_named else self.names
+        if self.frame_columns is not None or self.options.order:
+            return self.options.columns  # type: ignore[no-any-return]
+        return None if self.names is None else list(self.names)
 
     @property
     def width(self) -> int:

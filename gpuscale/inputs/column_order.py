@@ -52,6 +52,8 @@ class ColumnOrder:
         if width == len(self.frame):
             return places
         whole = f", or all {len(self.frame)} columns of the fitted frame"
+        if features == 1:
+            whole += f". To invert any shape, use select({list(self.scaled)})"
         raise ValueError(
             f"X has {width} features, but {estimator} is expecting {features} features as "
             f"input{whole if len(self.frame) > features else ''}."
@@ -62,6 +64,15 @@ class ColumnOrder:
         place_of = self._place_of
         known = iter(sorted((name for name in names if name in place_of), key=place_of.__getitem__))
         return [next(known) if name in place_of else name for name in names]
+
+
+def require_same_order(first: list[Any] | None, later: list[Any] | None) -> None:
+    """Labels that are not strings are no feature names, but may still show that columns moved."""
+    if first and later and first != later and set(first) == set(later):
+        raise ValueError(
+            f"The features must be in the same order as before, {first!r:.200}, but they are "
+            f"labelled {later!r:.200}. Reorder them, or pass the bare values to go by position."
+        )
 
 
 def distinct_names(columns: Any) -> tuple[Any, ...]:

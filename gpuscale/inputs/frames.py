@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -56,11 +57,11 @@ class _Columns(Dense):
 
     def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
         width = len(table.names)
-        shape = (table.count_rows(),) if self.is_series else (table.count_rows(), width)
+        shape = (table.count_rows(),) if self.is_vector else (table.count_rows(), width)
         require_samples(shape, width, options.estimator)
         self.table = table
         matrix, self.dtypes, self._is_copy = table.numbers()
-        super().__init__(original, options, matrix[:, 0] if self.is_series else matrix)
+        super().__init__(original, options, matrix[:, 0] if self.is_vector else matrix)
 
     @property
     def epsilon(self) -> Floats | float:
@@ -84,7 +85,13 @@ class _Columns(Dense):
 class Series(_Columns):
     """One feature, whose name only messages use. The result is an array."""
 
-    is_series = True
+    is_vector = True
+
+    @cached_property
+    def is_series(self) -> bool:  # type: ignore[override]
+        """False for a pandas row, which has the columns for its index and its label for a name."""
+        index, name = self.table.pandas_index(), self.table.names[0]
+        return index is None or isinstance(name, str | tuple) or index.inferred_type != "string"
 
     @property
     def labels(self) -> list[Any] | None:
@@ -101,6 +108,8 @@ class Frame(_Columns):
 
     def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
         self.names = feature_names(table.names)
+        if self.names is None and options.columns is None:
+            self.other_labels = table.names
         super().__init__(original, options, table)
         if self.axis != 1:
             raise ValueError("A frame's features are its columns: leave channel_axis at None.")
@@ -192,7 +201,7 @@ class NamedColumns(Frame):
 
     def as_frame(self, result: Any, library: str) -> Any:
         """The result of `apply` in pandas or Polars."""
-        return self.whole.like(result).as_frame(library)
+        return self.whole.like(result).as_frame(library, self.table.count_rows())
 
 
 def places_of(table: Table, names: Any) -> list[int]:
@@ -206,7 +215,7 @@ def selected_names(table: Table, selector: Callable[[Any], Any]) -> tuple[Any, .
     """What a callable `columns` picks. It may give names, positions or a mask."""
     frame, names = table.native, table.names
     if is_instance(selector, "sklearn.compose", "make_column_selector"):
-        frame = frame if hasattr(frame, "iloc") else table.as_frame("pandas", empty=True)
+        frame = frame if hasattr(frame, "iloc") else table.as_frame("pandas", rows=0)
     picked = selector(frame)
     if isinstance(picked, slice | str) or not hasattr(picked, "__len__"):
         raise ValueError(f"A callable 'columns' must return a list of names. Got {picked!r}.")

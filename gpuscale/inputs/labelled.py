@@ -24,14 +24,18 @@ def read_labelled(X: Any, options: InputOptions, read: Callable[[Any, InputOptio
         options = replace(options, channel_axis=X.dims.index(name) if name in X.dims else None)
     values = X.data
     data = read(values, options)
-    data.is_series, data.relabel = data.is_vector, partial(_relabelled, X, values)
-    if X.ndim > 1 and not options.one_feature:
+    data.relabel = partial(_relabelled, X, values)
+    if data.is_vector:
+        data.is_series = X[X.dims[0]].dtype.kind not in "OUT"  # Strings may name a row's features.
+    elif X.ndim > 1 and not options.one_feature:
         dimension = X.dims[feature_axis(X.ndim, options.channel_axis, options.estimator)]
         labels = X[dimension].values.tolist()
         # As a frame's names do, these keep features in another order from the wrong statistics.
         if all(isinstance(label, str) for label in labels):
             positions = options.positions(len(labels)) or range(len(labels))
             data.names = np.array([labels[position] for position in positions], object)
+        elif dimension in X.coords:
+            data.other_labels = labels
     return data
 
 

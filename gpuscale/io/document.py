@@ -1,6 +1,7 @@
 """From a scaler to the JSON object of its file, and back."""
 
 import inspect
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -44,12 +45,18 @@ def describe(scaler: Any) -> Values:
         "features": {
             "count": _plain(scaler._width()),
             **{key: _plain(state.get(attribute)) for key, attribute in _NAME_LISTS.items()},
+            **({"labels": labels} if _are_numbers(labels := state.get("_other_labels")) else {}),
         },
         "fitted": {
             key: describe(value) if isinstance(value, Stored) else value
             for key, value in fitted.items()
         },
     }
+
+
+def _are_numbers(labels: Any) -> bool:
+    is_list = isinstance(labels, list) and set(map(type, labels)) <= {int, float}
+    return is_list and all(abs(label) < math.inf for label in labels)
 
 
 def _describe_unfitted(scaler: Any) -> Values:
@@ -156,7 +163,8 @@ def _require_names(names: Any, key: str, types: tuple[type, ...]) -> None:
 
 
 def _restore_features(scaler: Transformer, features: Any) -> None:
-    _require_keys(features, ("count", *_NAME_LISTS), "'features'")
+    optional = ["labels"] * (isinstance(features, dict) and "labels" in features)
+    _require_keys(features, ("count", *_NAME_LISTS, *optional), "'features'")
     count, names, frame_columns = (features[key] for key in ("count", *_NAME_LISTS))
     _require_names(names, "names", (str,))
     _require_names(frame_columns, "frame_columns", (str, int))
@@ -173,6 +181,9 @@ def _restore_features(scaler: Transformer, features: Any) -> None:
     if columns and frame_columns and not set(columns) <= set(frame_columns):
         raise ValueError("'frame_columns' lacks some of 'columns'")
     scaler.n_features_in_ = count
+    if optional:
+        labels = scaler._other_labels = features["labels"]
+        require(_are_numbers(labels) and len(labels) == count, f"'labels' must be {count} numbers")
     for key, attribute in _NAME_LISTS.items():
         if features[key] is not None:
             setattr(scaler, attribute, np.array(features[key], dtype=object))

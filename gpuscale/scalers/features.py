@@ -7,7 +7,7 @@ from sklearn.base import OneToOneFeatureMixin
 
 from gpuscale.errors import warn
 from gpuscale.inputs.base import Data, reshape_error
-from gpuscale.inputs.column_order import ColumnOrder, distinct_names
+from gpuscale.inputs.column_order import ColumnOrder, distinct_names, require_same_order
 from gpuscale.inputs.readers import host_array
 from gpuscale.typing import Floats
 
@@ -20,16 +20,19 @@ class HasFeatures(OneToOneFeatureMixin):
     _map_attributes: ClassVar[tuple[str, ...]]
     columns: Any
     n_features_in_: int
+    _other_labels: list[Any]
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the output's columns: with `columns`, those passed through as well."""
         frame_columns = getattr(self, "_frame_columns", None)
         if frame_columns is None:
             return np.asarray(super().get_feature_names_out(input_features))
-        names = np.array(frame_columns if input_features is None else input_features, dtype=object)
+        order, names = self._column_order(), frame_columns
+        if input_features is not None:
+            names = order.arranged(input_features) if order else input_features
         if not set(self._column_names() or ()) <= set(names):
             raise ValueError("input_features lacks names that the 'columns' parameter has.")
-        return names
+        return np.array(names, dtype=object)
 
     def _column_names(self) -> Any:
         """The `columns` parameter, checked. After a fit, a selector gives way to what it picked."""
@@ -41,6 +44,8 @@ class HasFeatures(OneToOneFeatureMixin):
         frame, scaled = self.__dict__.get("_frame_columns"), self._column_names()
         if frame is None or not isinstance(scaled, tuple):
             return None
+        if scaled != tuple(self.__dict__.get("feature_names_in_", scaled)):
+            raise ValueError("The 'columns' parameter has changed since the fit: fit again.")
         return ColumnOrder(tuple(frame), scaled)
 
     def _replace_features(self, data: Data) -> dict[str, Any]:
@@ -49,6 +54,7 @@ class HasFeatures(OneToOneFeatureMixin):
         described = {
             "n_features_in_": data.n_features,
             "feature_names_in_": data.names,
+            "_other_labels": data.other_labels,
             "_frame_columns": data.frame_columns,
             "_selected_columns": data.options.columns if callable(self.columns) else None,
         }
@@ -116,6 +122,8 @@ def check_features(scaler: Any, data: Data, n_features: int | None, warns: bool 
         warn(f"X has feature names, but {name} was fitted without feature names")
     elif warns and fitted is not None:
         warn(f"X does not have valid feature names, but {name} was fitted with feature names")
+    if data.other_labels:
+        require_same_order(getattr(scaler, "_other_labels", None), data.other_labels)
     if n_features is not None and data.n_features != n_features:
         if data.is_vector:
             raise reshape_error("1D")

@@ -71,6 +71,8 @@ class QuantileTransformer(Scaler):
     _map_attributes = ("references_",)
     _fields: ClassVar = {"quantiles": Field("quantiles_", LOCATION, needed=True, is_table=True)}
     _since: ClassVar = {"method": 2}
+    # A pipeline that routes weights to its model need not say that they are not for this step.
+    __metadata_request__fit: ClassVar = {"sample_weight": False}
 
     method: Literal["linear", "averaged_inverted_cdf"] = "linear"  # For pickles of 0.1.0.
     quantiles_: Floats

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from gpuscale.inputs.column_order import ColumnOrder
 from gpuscale.inputs.readers import host_array
 from gpuscale.typing import Counts
 
@@ -21,8 +22,10 @@ def subset(scaler: S, columns: Any) -> S:
     labels = scaler._column_names() if "_frame_columns" in state else None
     names = state.get("feature_names_in_")
     positions = _positions(columns, width, names if labels is None else labels)
+    if (order := scaler._column_order()) is not None:
+        _require_one_reading(columns, positions, order)
     declared = [field.attribute for field in scaler._fields.values()] + [*scaler._per_feature]
-    for name in state.keys() & declared:
+    for name in state.keys() & {*declared, "_other_labels"}:
         state[name] = _take(state[name], positions, width)
     for name in ("_suspects", "_selected_columns"):
         state.pop(name, None)
@@ -35,6 +38,17 @@ def subset(scaler: S, columns: Any) -> S:
     chosen: S = object.__new__(type(scaler))
     chosen.__setstate__(copy.deepcopy(state, {id(scaler): chosen}))
     return chosen
+
+
+def _require_one_reading(columns: Any, positions: Counts, order: ColumnOrder) -> None:
+    """A position may count the features, or the columns of the output, in another order."""
+    given = [] if isinstance(columns, slice) else np.ravel(np.array(columns, object)).tolist()
+    is_by_name = given == [order.scaled[position] for position in positions]
+    if not is_by_name and (np.sort(order.places) != order.places)[positions].any():
+        raise ValueError(
+            "A position may count in the order of the 'columns' parameter, "
+            f"{list(order.scaled)!r:.200}, or in that of the fitted frame. Select by name."
+        )
 
 
 def _positions(columns: Any, width: int, labels: Any) -> Counts:

@@ -28,7 +28,7 @@ class Stream(Data):
 
     def set_schema(self, schema: Schema) -> None:
         self.n_features, self.names = schema.n_features, schema.names
-        self.frame_columns = schema.frame_columns
+        self.other_labels, self.frame_columns = schema.other_labels, schema.frame_columns
         self.options = replace(self.options, columns=schema.columns)
         self.is_vector, self.is_sparse = schema.is_vector, schema.is_sparse
 

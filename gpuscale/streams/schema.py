@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuscale.inputs.base import Data
+from gpuscale.inputs.column_order import require_same_order
 from gpuscale.inputs.integers import Suspects, merge_suspects
 from gpuscale.typing import Floats
 
@@ -16,6 +17,7 @@ class Schema:
 
     n_features: int
     names: np.ndarray | None
+    other_labels: list[Any] | None
     frame_columns: np.ndarray | None
     columns: tuple[Any, ...] | None
     """The `columns` option, with the names that a selector has picked."""
@@ -26,8 +28,8 @@ class Schema:
 
     @classmethod
     def of(cls, data: Data, suspects: Suspects) -> "Schema":
-        features = data.n_features, data.names, data.frame_columns, data.options.columns
-        return cls(*features, data.epsilon, data.is_vector, data.is_sparse, suspects)
+        labels = data.names, data.other_labels, data.frame_columns, data.options.columns
+        return cls(data.n_features, *labels, data.epsilon, data.is_vector, data.is_sparse, suspects)
 
     def merge(self, other: "Schema") -> "Schema":
         if self.n_features != other.n_features:
@@ -37,6 +39,7 @@ class Schema:
             )
         if (self.frame_columns is None) != (other.frame_columns is None):
             raise ValueError("The 'columns' parameter needs every batch to be a frame.")
+        require_same_order(self.other_labels, other.other_labels)
         names = self.names
         if names is not None and other.names is not None and (names != other.names).any():
             column = int(np.argmax(names != other.names))

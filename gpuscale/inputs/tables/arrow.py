@@ -16,6 +16,9 @@ from gpuscale.inputs.tables.base import (
     number_dtypes,
 )
 
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+"""Spark's note of the old types, which it trusts over the file's own."""
+
 
 class ArrowTable(Table):
     def _read_names(self) -> list[Any]:
@@ -55,6 +58,8 @@ class ArrowTable(Table):
         metadata = table.schema.metadata
         if metadata and b"pandas" in metadata:
             metadata[b"pandas"] = _with_new_types(metadata[b"pandas"], changed)
+        if metadata:
+            metadata.pop(SPARK_SCHEMA, None)
         return type(table).from_arrays(arrays, schema=pa.schema(fields, metadata))
 
 

@@ -77,9 +77,9 @@ class Table(ABC):
         """The table of another frame of this library."""
         return type(self)(native)
 
-    def as_frame(self, library: str, empty: bool = False) -> Any:
-        """The table in pandas or Polars. An `empty` one tells the dtypes at no cost."""
-        frame = self.to_narwhals().head(0) if empty else self.to_narwhals()
+    def as_frame(self, library: str, rows: int) -> Any:
+        """The table in pandas or Polars, with its number of `rows`, or 0 to tell only dtypes."""
+        frame = self.to_narwhals() if rows else self.to_narwhals().head(0)
         return frame.to_pandas() if library == "pandas" else frame.to_polars()
 
     def to_narwhals(self) -> nw.DataFrame[Any]:

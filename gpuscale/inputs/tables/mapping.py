@@ -112,9 +112,16 @@ class MappingTable(Table):
             )
         return 1 if rows is None else rows
 
-    def as_frame(self, library: str, empty: bool = False) -> Any:
-        is_record = any(map(_is_single, self.native.values()))
-        columns = {name: [v] if is_record else v for name, v in self.native.items()}
+    def as_frame(self, library: str, rows: int) -> Any:
+        is_record = rows <= 1 and any(map(_is_single, self.native.values()))
+        columns = {}
+        for place, (name, value) in enumerate(self.native.items()):
+            if is_record or _is_single(value):
+                value = [value] * max(rows, 1)
+            elif hasattr(value, "__dlpack__") and getattr(value, "ndim", 0) == 1:
+                is_numpy = isinstance(value, np.ndarray)
+                value = value if is_numpy else move(self._open(place).array, None)
+            columns[name] = value
         return nw.from_dict(columns, backend=library).to_native()  # type: ignore[arg-type]
 
     def _open(self, place: int) -> _PythonColumn | _ArrayColumn:
