@@ -175,7 +175,10 @@ class Data(ABC):
                     if Flags.BAD_INPUT in flags:
                         self.raise_for_bad_input(map)
                     raise ValueError(_OVERFLOW_IN_PLACE)
-                result, flags = self.apply(map, not in_place, check)
+                # After a clean screen, only an inverse can have anything left to report.
+                result, flags = self.apply(
+                    map, not in_place, check and (map.inverse or not in_place)
+                )
                 if flags and Flags.BAD_INPUT in flags:
                     self.raise_for_bad_input(map)
         except BadColumnError as error:

@@ -25,7 +25,7 @@ def test_ddof_gives_the_sample_deviation_in_any_batches():
 
 @pytest.mark.parametrize("ddof", [1, 2.5])
 def test_ddof_is_judged_on_the_whole_stream(ddof, tmp_path):
-    frame, scaler = pd.DataFrame(X, columns=["a", "b", "c"]), gs.StandardScaler(ddof=ddof)
+    frame, scaler = pd.DataFrame(X.copy(), columns=["a", "b", "c"]), gs.StandardScaler(ddof=ddof)
     frame.loc[1:8, "b"] = np.nan
     for row in range(40):
         scaler.partial_fit(frame[row : row + 1])

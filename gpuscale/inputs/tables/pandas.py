@@ -21,6 +21,8 @@ from gpuscale.inputs.tables.base import (
 FEW_VALUES, FEW_OTHERS = 256, 4
 """Up to so many values, with so many columns that are not numbers, a frame converts to objects
 faster than pandas selects some of its columns."""
+MOST_BLOCKS = 50
+"""Columns that pandas is left to hold apart. From 100 on, it warns of a fragmented frame."""
 
 
 def _are_numpy(dtypes: Sequence[Any]) -> bool:
@@ -79,6 +81,9 @@ class PandasTable(Table):
             if len(places) < len(self.names):
                 # This is pandas' cheapest copy that later edits cannot reach through.
                 frame = whole.assign()
+                if len(matrix) >= TALL and len(places) < MOST_BLOCKS:
+                    # pandas copies an array, but takes a frame's columns as they are.
+                    matrix = pd.DataFrame(matrix, frame.index, copy=False)
                 frame.isetitem(places, matrix)
                 return frame
             # `isetitem` would leave one block in any order, which `to_numpy` takes as it is.
