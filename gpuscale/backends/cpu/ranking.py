@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from gpuscale.backends.cpu.guide import Guide
 from gpuscale.backends.cpu.ops import SweepOps
 from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import Strip
 from gpuscale.maps import NORMAL_LIMIT
 from gpuscale.maps.quantile import blend, normal_score, rank_between
 
-BUCKETS = 4096
-"""Entries for each feature in the guide that shortens the search."""
+GUIDED_ROWS = 4096
+"""From here on a `Guide` saves more than it takes to build."""
 FEW_COMPARISONS = 1 << 15
 """Up to here, comparing with every knot at once beats the many calls of a search."""
 
@@ -21,7 +22,7 @@ _OPS = SweepOps()
 
 
 def guide_pays(block: np.ndarray) -> bool:
-    return block.shape[0] * block.shape[2] >= BUCKETS
+    return block.shape[0] * block.shape[2] >= GUIDED_ROWS
 
 
 class Ranker:
@@ -55,60 +56,31 @@ class Ranker:
         on[each, top] = after[each, top] = self.last if normal else levels - 1
         on[:, 0] = 0
         self.ends = np.array([columns[:, 0], columns[:, -1]])
-        self.starts = each * self.width
+        # The narrower the indices, the faster they add, and the more of the guide stays in cache.
+        self.starts = (each * self.width).astype(np.min_scalar_type(self.ranks.size))
         self._has_huge_gap = bool(np.isinf(self.ends[1] - self.ends[0]).any())
 
     @cached_property
-    def _squash(self) -> np.ndarray:
-        """Rows: the middle and the reach of each feature's knots, and its middle bucket."""
-        each = np.arange(len(self.knots))
-        low, middle, high = (self.knots[each, self.counts * k // 4] for k in (1, 2, 3))
-        limits = np.finfo(self.knots.dtype)
-        reach = (high / 2 - low / 2).clip(limits.tiny, limits.max / BUCKETS)
-        return np.array([middle, reach, (each + 0.5) * (BUCKETS + 2)], self.knots.dtype)
-
-    @staticmethod
-    def _bucket(x: np.ndarray, squash: np.ndarray) -> np.ndarray:
-        """A bucket that never falls as x rises, rounding included. NaN gives any number."""
-        middle, reach, central = squash
-        distance = np.subtract(x, middle, out=_OPS.scratch("term", x))
-        place = np.abs(distance, out=_OPS.scratch("sum", x))
-        place += reach
-        np.divide(reach * (BUCKETS // 2), place, out=place)
-        np.subtract(BUCKETS // 2, place, out=place)
-        _OPS.with_sign_of(place, distance, out=place)
-        place += central
-        bucket = scratch("operand 0", x.shape, np.intp)
-        bucket[...] = place
-        return bucket
-
-    @cached_property
-    def _guide(self) -> tuple[np.ndarray, int]:
-        """Where the search starts for each bucket, and how many knots it must then cover."""
-        features = len(self.knots)
-        buckets = self._bucket(self.knots, self._squash[..., None])[~np.isnan(self.knots)]
-        crowd = np.bincount(buckets, minlength=features * (BUCKETS + 2)).reshape(features, -1)
-        window = min(int(crowd.max()) + 1, self.width)
-        before = crowd.cumsum(axis=1) - crowd - 1
-        return before.clip(0, self.width - window) + self.starts[:, None], window
+    def _guide(self) -> Guide:
+        return Guide(self.knots, self.starts.dtype)
 
     def _search(self, x: np.ndarray, strip: Strip, guided: bool) -> np.ndarray:
         """The flat index of the last knot at or below each x."""
         if x.size * self.width <= FEW_COMPARISONS:
             passed = self.knots[:, None, 1:] <= x[..., None]
-            return np.asarray(passed.argmin(axis=-1) + self.starts[:, None])
-        index = scratch("operand 1", x.shape, np.intp)
+            return np.asarray(passed.argmin(axis=-1) + self.starts[:, None], np.intp)
+        index = scratch("operand 1", x.shape, self.starts.dtype)
         if guided:
-            guide, window = self._guide
-            guide.take(self._bucket(x, strip.lay_out(self._squash)), mode="clip", out=index)
+            guide, window = self._guide, self._guide.window
+            guide.starts(x, strip.lay_out(guide.operands), index)
         else:
             index[...], window = strip.lay_out(self.starts), self.width
         knots, probe = self.knots.ravel(), _OPS.scratch("term", x)
-        reached, step = scratch("mask", x.shape, bool), scratch("operand 0", x.shape, np.intp)
+        reached, step = scratch("mask", x.shape, bool), scratch("lost", x.shape, index.dtype)
         while window > 1:
             half = window // 2
-            np.less_equal(knots[half:].take(index, mode="clip", out=probe), x, out=reached)
-            step[...] = reached
+            np.less_equal(_take(knots[half:], _widened(index), probe), x, out=reached)
+            step[...] = reached.view(np.uint8)
             index += step if half == 1 else np.multiply(step, half, out=step)
             window -= half
         return index
@@ -118,15 +90,30 @@ class Ranker:
         ends = strip.lay_out(self.ends)
         inside = np.maximum(x, ends[0], out=_OPS.scratch("side", x))
         index = self._search(np.minimum(inside, ends[1], out=inside), strip, guided)
-        lower = self.knots.take(index, mode="clip", out=_OPS.scratch("term", x))
-        upper = self.uppers.take(index, mode="clip", out=_OPS.scratch("sum", x))
+        places = _widened(index)
+        lower = _take(self.knots, places, _OPS.scratch("term", x))
+        upper = _take(self.uppers, places, _OPS.scratch("sum", x))
         index += index
         # x, not `inside`: a value above a constant column has the top rank.
-        index += x > lower
-        rank = self.ranks.take(index, mode="clip", out=_OPS.scratch("lost", x))
+        index += np.greater(x, lower, out=scratch("mask", x.shape, bool)).view(np.uint8)
+        rank = _take(self.ranks, _widened(index), _OPS.scratch("lost", x))
         last = self.last if self.normal else None
         below, above = rank_between(_OPS, inside, lower, upper, rank, last, self._has_huge_gap)
         return score_of(below, above, self.last, self.normal, out)
+
+
+def _widened(index: np.ndarray) -> np.ndarray:
+    """Indices in the dtype that `take` reads, which it would otherwise allocate."""
+    if index.dtype == np.intp:
+        return index
+    wide = scratch("operand 0", index.shape, np.intp)
+    wide[...] = index
+    return wide
+
+
+def _take(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """For places that are all in range. "wrap" is then NumPy's fastest mode."""
+    return table.take(places, mode="wrap", out=out)
 
 
 def score_of(
