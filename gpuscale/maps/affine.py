@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.floats import split
+from gpuscale.floats import FLOAT64
 from gpuscale.formulas import Ops
 from gpuscale.maps.base import Table, is_moderate
 from gpuscale.maps.pointwise import Pointwise
@@ -45,7 +45,7 @@ class Affine(Pointwise):
         return differs if isinstance(differs, bool) else bool(np.count_nonzero(differs))
 
     def keeps_zeros(self) -> bool:
-        return not (self.bias or np.count_nonzero(abs(self.center) > 0))
+        return not (self.bias or (_has_nonzero(self.center) and (abs(self.center) > 0).any()))
 
     def slope(self, table: Table) -> Array | None:
         if self.soft_clip is not None or (self.clip is not None and not self.inverse):
@@ -64,30 +64,42 @@ class Affine(Pointwise):
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         ops, limits = Ops(np), np.finfo(precision)
         shrink, center, low, scale = self.shrink, self.center, self.center_low, self.scale
-        if not np.count_nonzero(center):
+        if not _has_nonzero(center):
             center = np.zeros(1)  # Sparse data has no centre, and may have millions of features.
-        farthest = np.fmax.reduce(abs(center), initial=abs(self.bias))
+        farthest = float(np.fmax.reduce(abs(center), initial=abs(self.bias)))
         if self._is_shrunk() or farthest > _HUGE_CENTER:
             shrink, center, low, scale = _shrunk(ops, vars(self))
-        center, low = split(center, low, precision)
-        size = abs(scale)
+        if precision != FLOAT64:
+            rounded = center.astype(precision)
+            center, low = rounded, (center - rounded) + low
+        least = float(np.fmin.reduce(scale, initial=1))
+        size = scale if least >= 0 else abs(scale)
         # Subtracting the low part is a whole sweep: not worth it for less than a rounding of 1.
-        if np.count_nonzero(low):
-            low = low * (abs(low) > size * (limits.eps / abs(self.span)))
+        matters = _has_nonzero(low) and abs(low) > size * (limits.eps / abs(self.span))
+        low = low * matters if _has_nonzero(matters) else 0.0
         span, bias = self.span, self.bias
         if bias:
             span, bias = _output_range(ops, np.float64(span), np.float64(bias), precision)
+        # A margin for the centre and the bias. Where they take up more, nothing is trusted.
+        quarter = float(limits.max) / 4
         if self.inverse:
             steps = [("subtract", bias), ("divide", span), ("multiply", scale), ("add", low)]
             steps += [("add", center), ("divide", shrink)]
             gain = np.fmax.reduce(size / shrink, initial=1) / min(abs(self.span), 1)
+            reach = quarter / gain - abs(self.bias) if farthest < quarter else -quarter
         else:
             steps = [("multiply", shrink), ("subtract", center), ("subtract", low)]
             steps += [("divide", scale), ("multiply", span), ("add", bias)]
-            gain = max(abs(self.span), 1) / np.fmin.reduce(size, initial=1)
-        # A margin for the centre and the bias. Where they take up more, nothing is trusted.
-        reach = limits.max / 4 / gain - farthest
+            least = least if size is scale else np.fmin.reduce(size, initial=1)
+            reach = quarter * least / max(abs(self.span), 1) - farthest
         return QuickForm(steps, -reach, reach, is_total=True)
+
+
+def _has_nonzero(values: Any) -> bool:
+    """NumPy counts booleans several times faster than floats, and the first value often tells."""
+    if not isinstance(values, np.ndarray):
+        return bool(values)
+    return bool(values.item(0) or np.count_nonzero(values.astype(bool, copy=False)))
 
 
 def _shrunk(ops: Ops, table: Table) -> list[Array]:

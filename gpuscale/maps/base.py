@@ -17,7 +17,8 @@ Table: TypeAlias = Mapping[str, Array]
 
 def is_moderate(*arrays: Floats | float) -> bool:
     """Whether values are zero, NaN or far from both ends of float32's range."""
-    size = np.abs(np.concatenate(arrays, axis=None))
+    size = np.concatenate(arrays, axis=None)
+    np.abs(size, out=size)
     return not np.count_nonzero((size > 1e30) | ((size < 1e-25) & (size > 0)))
 
 

@@ -71,7 +71,8 @@ class MaxAbsScaler(IncrementalScaler):
 
     def _fit_source(self, source: Source, resume: bool = False) -> dict[str, Any]:
         extrema = source.extrema()
-        size, rows = np.maximum(abs(extrema.minimum), abs(extrema.maximum)), extrema.rows
+        size, rows = abs(extrema.minimum), extrema.rows
+        np.maximum(size, extrema.maximum, out=size)
         if resume:
             size = np.fmax(size, self._vector("max_abs_"))
             rows += self.n_samples_seen_

@@ -145,34 +145,32 @@ class MinMaxScaler(IncrementalScaler):
         if self.quantile_range is not None:
             found, largest = percentiles_and_largest(source, set(self.quantile_range))
             low, high = (found[percent].copy() for percent in self.quantile_range)
-            constant = is_constant_between(low, high, largest, source.epsilon)
-            return self._attributes(low, high, constant, source.rows(), source.epsilon)
-        extrema, epsilon = source.extrema(), source.epsilon
-        low, high, rows = extrema.minimum, extrema.maximum, extrema.rows
+            rows = source.rows()
+        else:
+            extrema = source.extrema()
+            low, high, rows = extrema.minimum, extrema.maximum, extrema.rows
+        epsilon = source.epsilon
         if resume:
             epsilon = coarser(epsilon, self._epsilon)
             low = np.fmin(low, self._vector("data_min_"))
             high = np.fmax(high, self._vector("data_max_"))
             rows += self.n_samples_seen_
-        with np.errstate(over="ignore"):
-            return self._attributes(
-                low, high, is_constant(high - low, high, epsilon), rows, epsilon
-            )
-
-    def _attributes(
-        self, low: Floats, high: Floats, constant: np.ndarray, rows: int, epsilon: Floats | float
-    ) -> dict[str, Any]:
         with np.errstate(all="ignore"):
+            spread = high - low
+            if self.quantile_range is None:
+                constant = is_constant(spread, high, epsilon)
+            else:
+                constant = is_constant_between(low, high, largest, epsilon)
             slope, intercept = self._line(low, *span_between(low, high, constant))
-            return {
-                "data_min_": low,
-                "data_max_": high,
-                "data_range_": high - low,
-                "scale_": slope,
-                "min_": intercept,
-                "n_samples_seen_": rows,
-                "_epsilon": epsilon,
-            }
+        return {
+            "data_min_": low,
+            "data_max_": high,
+            "data_range_": spread,
+            "scale_": slope,
+            "min_": intercept,
+            "n_samples_seen_": rows,
+            "_epsilon": epsilon,
+        }
 
     def _line(self, low: Floats, scale: Floats, shrunk: Floats | None) -> tuple[Floats, Floats]:
         bottom, span = self._target()

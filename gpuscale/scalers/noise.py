@@ -33,8 +33,11 @@ def is_constant(
     Above a size of 1 the bound stops growing, since float32 coordinates and timestamps have real
     spread in their last bits. Only the rounding of the float64 statistics is noise at any size.
     """
-    size, noise = np.abs(size), _noise(epsilon) * share
-    return (spread <= 4 * EPSILON_64 * size) | (spread < noise * np.minimum(size, 1.0))
+    bound = np.abs(size)
+    is_rounding = spread <= 4 * EPSILON_64 * bound
+    np.minimum(bound, 1.0, out=bound)
+    bound *= _noise(epsilon) * share
+    return is_rounding | (spread < bound)
 
 
 def is_residue(

@@ -20,7 +20,10 @@ def span_between(
 ) -> Span:
     """`(high - low) * factor`, where a constant column counts as 1 wide."""
     with np.errstate(over="ignore"):
-        scale = np.where(constant, 1.0, high - low) * factor
+        scale = high - low
+        scale[constant] = 1.0
+        if factor != 1:
+            scale *= factor
         wide = np.isinf(scale)
         if not np.count_nonzero(wide):
             return scale, None

@@ -29,7 +29,8 @@ def _strip_extrema(block: np.ndarray, strip: Strip) -> np.ndarray:
 def extrema(block: np.ndarray) -> Extrema:
     (block,) = arrange(block)
     work = partial(_strip_extrema, block)
-    low, high, gaps = summarise(work, block, np.fmax, HUGE).astype(np.float64)
-    # Adding to zero turns -0.0 into 0.0: fmin and fmax may return either.
-    found = Extrema(block.shape[0] * block.shape[2], gaps > 0, 0.0 - low, 0.0 + high)
+    low, high, gaps = summarise(work, block, np.fmax, HUGE)
+    # Adding to zero widens, and turns -0.0 into 0.0: fmin and fmax may return either.
+    zero = np.float64(0)
+    found = Extrema(block.shape[0] * block.shape[2], gaps > 0, zero - low, zero + high)
     return found.require_finite()

@@ -48,7 +48,7 @@ class TiledMapper(Mapper):
         work = partial(self._map_strip, blocks, out is not None, check)
         # With groups, each parameter is gathered into an array of a tile's size.
         cut = self._cut(blocks[0]) if groups is None else SMALL
-        flags = reduce(or_, set(run_strips(work, blocks[0], cut)))
+        flags = reduce(or_, set[Flags]().union(*run_strips(work, blocks[0], cut)))
         return flags if check else Flags.NONE
 
     def screen(self, block: np.ndarray) -> Flags:
@@ -56,12 +56,12 @@ class TiledMapper(Mapper):
 
     def _map_strip(
         self, blocks: list[np.ndarray], writes: bool, check: bool, strip: Strip
-    ) -> Flags:
-        strip_map, flags = self._strip_map(blocks[0], strip, check), Flags.NONE
+    ) -> set[Flags]:
+        strip_map, found = self._strip_map(blocks[0], strip, check), set()
         for tile, place, *spread in zip(*map(strip.tiles, blocks), strict=True):
             x, groups = packed(tile, self.precision), [each[..., :1, :] for each in spread]
-            flags |= self._map_tile(strip_map, x, place if writes else None, *groups)
-        return flags | strip_map.finish()
+            found.add(self._map_tile(strip_map, x, place if writes else None, *groups))
+        return {*found, strip_map.finish()}
 
     def _map_tile(
         self,

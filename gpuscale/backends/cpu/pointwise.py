@@ -1,8 +1,7 @@
 """Pointwise maps: the quick form on every value, and the careful formula on those it doubts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +63,7 @@ class PointwiseMapper(TiledMapper):
         )
         if not is_one_tile:
             return super().__call__(block, out, check, groups)
-        whole = _PointwiseStrip(self, slice(0, features), features, lambda: self._untiled, check)
+        whole = _PointwiseStrip(self, slice(0, features), features, self._untiled, check)
         with np.errstate(all="ignore"):
             flags = self._map_tile(whole, block.astype(self.precision, copy=False), out, groups)
             if whole.doubts:
@@ -77,10 +76,11 @@ class PointwiseMapper(TiledMapper):
         return Cut(HUGE_TILE if is_brief else LARGE_TILE * 4 // self.precision.itemsize)
 
     def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
-        @cache
-        def operands() -> list[np.ndarray]:
-            return [strip.spread(each) if each.ndim else each for each in self.sweeps.operands]
-
+        # A map that is wider than the block is for groups, and is gathered for each tile.
+        operands = [
+            strip.spread(each) if each.shape == block.shape[1:2] else each
+            for each in self.sweeps.operands
+        ]
         return _PointwiseStrip(self, strip.features, block.shape[1], operands, check)
 
 
@@ -101,7 +101,7 @@ class _PointwiseStrip(StripMap):
     mapper: PointwiseMapper
     features: slice
     width: int
-    operands: Callable[[], list[np.ndarray]]
+    operands: list[np.ndarray]
     """Laid out to broadcast against a tile that has no groups."""
     check: bool
     doubts: list[Doubt] = field(default_factory=list)
@@ -114,7 +114,7 @@ class _PointwiseStrip(StripMap):
             if not lowest <= least <= most <= highest:
                 self._note_doubts(x, z, groups)
         if z is not None and groups is None:
-            sweeps.run(self.operands(), x, z)
+            sweeps.run(self.operands, x, z)
         elif z is not None:
             operands = enumerate(sweeps.operands)
             sweeps.run([self._gather(row, groups, slot) for slot, row in operands], x, z)
@@ -129,12 +129,12 @@ class _PointwiseStrip(StripMap):
             return row[self.features, None]
         groups, features = groups[..., 0, :], self.features.stop - self.features.start
         out = scratch(f"gathered {slot}", (features * groups.size,), row.dtype)
-        # Without a mode, NumPy would gather into a buffer first.
+        # Groups are in range. "wrap" is the fastest mode, and "raise" gathers into a buffer first.
         if groups.shape[-1] == 1 and features == self.width:
             out = out.reshape(*groups.shape[:-1], features)
-            return row.reshape(-1, features).take(groups[..., 0], 0, out, "clip")[..., None]
+            return row.reshape(-1, features).take(groups[..., 0], 0, out, "wrap")[..., None]
         table = self.mapper.by_feature(row, self.width)[self.features]
-        out = table.take(groups, 1, out.reshape(features, *groups.shape), "clip")
+        out = table.take(groups, 1, out.reshape(features, *groups.shape), "wrap")
         return out.transpose(*range(1, groups.ndim), 0, -1)
 
     def _note_doubts(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
