@@ -44,12 +44,10 @@ class GroupFit:
 
     @classmethod
     def of(cls, unfitted: Scaler, data: Data, keys: Keys, table: GroupTable, backend: str) -> Self:
-        features, example = data.n_features, copy.copy(unfitted)
+        example = copy.copy(unfitted)
         if example.columns is not None:
             example.columns = list(data.options.columns)
-        names = {"feature_names_in_": data.names, "_frame_columns": data.frame_columns}
-        fitted = {name: value for name, value in names.items() if value is not None}
-        fitted |= {"n_features_in_": features, "backend_": backend}
+        fitted = example._replace_features(data) | {"backend_": backend}
         example._adopt(table.attributes(0) | fitted, None)
         return cls(keys, table, example)
 

@@ -19,6 +19,7 @@ from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.dispatch import backend_for
 from gpuscale.backends.sparse.groups import similar_lines
+from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.dense import float_dtype
 from gpuscale.sources.base import Part
@@ -47,10 +48,10 @@ class Columns:
 
 
 class PaddedGroups:
-    def __init__(self, matrix: Array, groups: Array, count: int) -> None:
+    def __init__(self, matrix: Array, groups: Array, count: int, cost: Cost) -> None:
         """`matrix` is (rows, features), and `groups` gives each row a number below `count`."""
         self._xp, self._gpu = xp, gpu = namespace(matrix), home_of(matrix)
-        self._features = matrix.shape[1]
+        self._features, self._cost = matrix.shape[1], cost
         self._by_column = self._features == 1 or abs(matrix.strides[0]) < abs(matrix.strides[1])
         with beside(matrix):
             self._values = xp.ascontiguousarray(matrix.T if self._by_column else matrix)
@@ -87,11 +88,13 @@ class PaddedGroups:
         return [result for result in results if not isinstance(result, BadColumnError)]
 
     def _batches(self, rows: int) -> list[Counts]:
-        """Groups of similar length, shortest first, about so many rows at a time.
+        """Groups of similar length, about so many rows at a time.
 
         Without that limit there is a batch for each power of two, and so a GPU has few launches.
         """
-        # NumPy sorts 16-bit integers by counting.
+        if self._cost is Cost.LIGHT:
+            return similar_lines(np, self.lengths, rows)  # Neighbours are the quickest to gather.
+        # Otherwise the least padding counts for more. NumPy sorts 16-bit integers by counting.
         lengths = self.lengths.astype(np.min_scalar_type(self.lengths.max()))
         ascending = np.argsort(lengths, kind="stable")
         return [ascending[some] for some in similar_lines(np, self.lengths[ascending], rows)]
@@ -99,31 +102,41 @@ class PaddedGroups:
     def _rows_of(self, groups: Counts) -> Array:
         """(groups, longest). A shorter group is followed by other rows, or by none that exist."""
         rows = move(self._starts[groups], self._gpu)[:, None]
-        rows = rows + self._xp.arange(self.lengths[groups[-1]])
+        rows = rows + self._xp.arange(self.lengths[groups].max())
         return rows if self._order is None else _take(self._order, rows, 0)
 
     def _gather(self, features: slice, groups: Counts, rows: Array) -> Columns:
         xp, lengths = self._xp, self.lengths[groups]
-        shortest, longest = int(lengths[0]), int(lengths[-1])
-        if self._by_column:
-            taken = _take(self._values[features], rows, 1, "groups")
+        shortest, longest = int(lengths.min()), int(lengths.max())
+        own = np.arange(features.start, features.stop)
+        # `axes` says how (features, groups, longest) lie in memory, from the slowest.
+        if not self._by_column:
+            axes, taken = (2, 1, 0), _take(self._values, rows.T, 0, "groups")
+        elif self._gpu is not None or longest > SHORT_GROUP:
+            axes, taken = (0, 1, 2), _take(self._values[features], rows, 1, "groups")
         else:
-            taken = _take(self._values, rows.T, 0, "groups").T
-        # Either way it is now (features, groups, longest), though in another order in memory.
+            places = scratch("places", (longest, len(own), len(groups)), np.int64)
+            np.add(rows.T.copy()[:, None], own[:, None] * self._values.shape[1], out=places)
+            axes, taken = (2, 0, 1), _take(self._values.ravel(), places, 0, "groups")
         if shortest < longest:
             taken = taken.astype(float_dtype(taken.dtype), copy=False)
-            padding = xp.arange(shortest, longest) >= move(lengths, self._gpu)[:, None]
-            xp.copyto(taken[..., shortest:], taken.dtype.type(np.nan), where=padding)
-        numbers = np.add.outer(np.arange(features.start, features.stop), groups * self._features)
+            padding = xp.arange(shortest, longest) >= move(lengths, self._gpu)[None, :, None]
+            tail = taken[(slice(None),) * axes.index(2) + (slice(shortest, None),)]
+            _blank(tail, xp.ascontiguousarray(padding.transpose(axes)))
+        numbers = np.add.outer(own, groups * self._features)
         lengths = np.broadcast_to(lengths, numbers.shape)
-        if self._by_column:
-            if self._gpu is not None or longest > SHORT_GROUP:
-                return Columns(taken.reshape(1, -1, longest), numbers.ravel(), lengths.ravel())
-            turned = scratch("turned groups", taken.shape[::-1], taken.dtype).T
-            for target, feature in zip(turned, taken, strict=True):
-                target.T[...] = feature.T
-            taken = turned
-        return Columns(taken.T.reshape(longest, -1, 1), numbers.T.ravel(), lengths.T.ravel())
+        if not self._by_column:
+            numbers, lengths = numbers.T, lengths.T
+        block = taken.reshape(longest, -1, 1) if axes[0] == 2 else taken.reshape(1, -1, longest)
+        return Columns(block, numbers.ravel(), lengths.ravel())
+
+
+def _blank(values: Array, where: Array) -> None:
+    nan, one = values.dtype.type(np.nan), values.dtype.type(1)
+    if isinstance(values, np.ndarray):
+        values *= np.where(where, nan, one)  # A masked copy would branch on every value.
+    else:
+        namespace(values).copyto(values, nan, where=where)
 
 
 def _take(values: Array, places: Array, axis: int, slot: str | None = None) -> Array:

@@ -85,7 +85,7 @@ class KeyedRows:
         with beside(block):
             matrix = block.transpose(0, 2, 1).reshape(-1, block.shape[1])
         with beside(groups):
-            return PaddedGroups(matrix, self.in_block(groups).ravel(), count)
+            return PaddedGroups(matrix, self.in_block(groups).ravel(), count, cost)
 
 
 @contextmanager
