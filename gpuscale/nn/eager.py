@@ -61,6 +61,7 @@ class EagerCalls:
             return None
         map, table = self.map, self._table
         if needs_gradient and map.slope(table) is None:
+            # A copy of the table is safe only where `reads` compares all of it.
             is_fixed = x.is_cpu and map.family != "lookup"
             return mapping.frozen(map, x, axis, result) if is_fixed else None
         options = InputOptions("ScalerLayer", "auto", axis)

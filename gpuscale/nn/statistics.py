@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gpuscale.backends.torch.constants import outside_the_trace
-from gpuscale.maps import Map
 from gpuscale.nn import state
 from gpuscale.nn.buffers import Float64Buffers
 from gpuscale.nn.eager import EagerCalls
@@ -18,8 +17,8 @@ class Statistics(Float64Buffers):
 
     n_features: Tensor
     column_order: Tensor
-    map: Map | None = None
-    """The map as it was loaded. Only its kind and options may be relied on."""
+    map: Any = None
+    """The map as it was loaded, if any. Only its kind and options may be relied on."""
     width = 0
     """The feature count, or 0 where any will do."""
     eager: EagerCalls | None = None

@@ -114,7 +114,9 @@ class TensorSweeps(Sweeps):
             # lerp is exact at 0 and 1, and far faster than `where`.
             below = torch.lt(x, self._split_at, out=torch.empty_like(x))
             for step, operands in self._bound:
-                picked = [torch.lerp(*v, below) if type(v) is tuple else v for v in operands]
+                picked = [
+                    torch.lerp(v[0], v[1], below) if type(v) is tuple else v for v in operands
+                ]
                 z = step(z, *picked)
         if self._pin:
             z.lerp_(self._pin[1], torch.eq(x, self._pin[0], out=torch.empty_like(x)))
