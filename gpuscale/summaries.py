@@ -163,7 +163,8 @@ def interpolate(lower: Floats, upper: Floats, fraction: Floats) -> Floats:
     """A quantile from its two neighbouring values; kernels/select/pick.cu gives the same bits."""
     with np.errstate(over="ignore", invalid="ignore"):
         gap = upper - lower
-        near = np.where(fraction < 0.5, lower + gap * fraction, upper - gap * (1 - fraction))
-        value = np.where(np.isinf(gap), lower * (1 - fraction) + upper * fraction, near)
+        value = np.where(fraction < 0.5, lower + gap * fraction, upper - gap * (1 - fraction))
+        if np.count_nonzero(is_huge := np.isinf(gap)):
+            value = np.where(is_huge, lower * (1 - fraction) + upper * fraction, value)
     # Adding zero turns -0.0 into 0.0: selection may return either.
     return np.where(fraction == 0, lower, value) + 0.0

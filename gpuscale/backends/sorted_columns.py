@@ -13,8 +13,11 @@ from gpuscale.typing import Array, Counts, Floats
 
 
 def count_present(ascending: Array) -> Counts:
-    if isinstance(ascending, np.ndarray) and not np.isnan(ascending[:, -1]).any():
-        return np.full(len(ascending), ascending.shape[1])
+    if isinstance(ascending, np.ndarray):
+        if not np.count_nonzero(np.isnan(ascending[:, -1])):
+            return np.full(len(ascending), ascending.shape[1])
+        infinity = np.full((len(ascending), 1), np.inf, ascending.dtype)
+        return np.asarray(count_up_to(np, ascending, infinity)[:, 0])
     counts: Counts = move((ascending == ascending).sum(axis=1), None)
     return counts
 
@@ -27,7 +30,7 @@ def sorted_quantiles(
     if unstored:
         value, times = unstored
         count = count + times
-    rank, fraction = levels.ranks(count[:1] if (count == count[0]).all() else count)
+    rank, fraction = levels.ranks(count if np.count_nonzero(count != count[0]) else count[:1])
     ranks = places = np.array([rank, rank + (fraction > 0)])
     if unstored:
         before = move((ascending < xp.asarray(value)[:, None]).sum(axis=1), None)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuscale.backends.arrays import beside, namespace
+from gpuscale.backends.cpu.tiles import LARGE_TILE
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.sources.pieces import copy_rows, row_count
 from gpuscale.typing import Array
@@ -32,17 +33,17 @@ class DenseBuffer:
         outer, features, inner = block.shape
         start = self.size // features
         place = self._matrix[start : start + row_count(block)].reshape(outer, inner, features)
-        copy_rows(place.transpose(0, 2, 1), block)
+        copy_rows(place.transpose(0, 2, 1), block, LARGE_TILE // 2)
         self.size += block.size
 
     def append_matrix(self, matrix: np.ndarray) -> bool:
-        """`append` for host rows that were not read as a block. False if they do not fit."""
-        start = self.size // self._features
+        """`append` for a few host rows that were not read as a block. False if they do not fit."""
+        size, start = matrix.size, self.size // self._features
         place = self._matrix[start : start + len(matrix)]
-        if place.shape != matrix.shape or place.dtype != matrix.dtype:
+        if size > LARGE_TILE or place.shape != matrix.shape or place.dtype != matrix.dtype:
             return False
         place[...] = matrix
-        self.size += matrix.size
+        self.size += size
         return True
 
     def take(self) -> Array:

@@ -53,8 +53,10 @@ def select_by_sorting(
         # The levels may far outnumber the rows, and each takes several temporaries.
         for some in spans(len(ascending), BATCH_VALUES // len(result)):
             result[:, features][:, some] = sorted_quantiles(ascending[some], levels)
-        largest = ascending[np.arange(len(ascending)), count_present(ascending) - 1]
-        return bool(np.isinf([ascending[:, 0], largest]).any())
+        ends = ascending[:, :: max(ascending.shape[1] - 1, 1)]
+        if np.count_nonzero(np.isnan(ends)):
+            ends = ends[:, 0], ascending[np.arange(len(ends)), count_present(ascending) - 1]
+        return bool(np.count_nonzero(np.isinf(ends)))
 
     if any(visit_sorted(pick, block, center, ranked_dtype(block, center), budget)):
         extrema(block)  # Raises, unless it was only a distance from the centre that overflowed.

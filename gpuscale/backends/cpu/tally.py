@@ -103,7 +103,9 @@ def _compare_strip(
         sides = reached.reshape(-1, query.bracket_edges, x.size)[:, middle - 1 : middle + 1]
         index = _odd_positions(sides)
         if x.shape[2] > 1:
-            collected.append(Collected.grouped(owners(x.shape).take(index), x.take(index)))
+            collected.append(
+                Collected.grouped(_take(owners(x.shape), index, "term"), _take(x, index, "sum"))
+            )
         else:
             collected.append(Collected(np.broadcast_to(owner.flat[0], index.shape), x.take(index)))
     lanes = np.concatenate([lanes, np.broadcast_to(missing, (1, *lanes.shape[1:]))])
@@ -124,5 +126,13 @@ def _odd_positions(masks: np.ndarray) -> np.ndarray:
     (used,) = (words != 0).nonzero()
     if len(used) > 0.6 * len(words):
         return words.view(bool).nonzero()[0]
-    (index,) = words.take(used).view(bool).nonzero()
-    return 8 * used.take(index >> 3) + (index & 7)
+    (index,) = _take(words, used, "sum").view(bool).nonzero()
+    word = np.right_shift(index, 3, out=scratch("term", index.shape, index.dtype))
+    used <<= 3
+    index &= 7
+    index += _take(used, word, "sum")
+    return index
+
+
+def _take(values: np.ndarray, places: np.ndarray, slot: str) -> np.ndarray:
+    return values.take(places, mode="wrap", out=scratch(slot, places.shape, values.dtype))

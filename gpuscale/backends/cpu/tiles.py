@@ -95,6 +95,8 @@ def take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
 def spans(stop: int, most: int) -> list[slice]:
     """The fewest slices of at most that length to cover a range, all of about one length."""
     count = -(-stop // max(most, 1))
+    if count == 1:
+        return [slice(0, stop)]
     return [slice(stop * i // count, stop * (i + 1) // count) for i in range(count)]
 
 
