@@ -319,3 +319,15 @@ def test_torchs_default_dtype_changes_nothing(name, invert):
         torch.set_default_dtype(torch.float32)
     for z in outputs:
         assert_matches(z, method(x), name)
+
+
+@pytest.mark.parametrize(
+    "scaler",
+    [gs.PowerTransformer(), gs.PowerTransformer(soft_clip=5), gs.LogTransformer(offset=1e-3)],
+)
+def test_zero_comes_back_as_zero(scaler):
+    x = skewed("yeo-johnson").clip(min=0)
+    scaler.fit(x)
+    for z in every_route(scaler.to_torch(), x):
+        for back in every_route(scaler.to_torch(invert=True), z.detach()):
+            assert torch.equal(back == 0, x == 0)

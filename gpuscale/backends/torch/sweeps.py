@@ -119,7 +119,12 @@ class TensorSweeps(Sweeps):
                 ]
                 z = step(z, *picked)
         if self._pin:
-            z.lerp_(self._pin[1], torch.eq(x, self._pin[0], out=torch.empty_like(x)))
+            pin, output, width = self._pin
+            if self._pin_is_wide:
+                hit = (x - pin).abs_().le_(width)
+            else:
+                hit = torch.eq(x, pin, out=torch.empty_like(x))
+            z.lerp_(output, hit)
         return z.to(self._result) if self._narrows else z
 
     def _trusts(self, x: Tensor) -> bool:
