@@ -30,7 +30,7 @@ R = TypeVar("R")
 
 BLOCK_VALUES = 1 << 18
 """On the CPU, a block of this size is gathered and fitted while it is in cache."""
-SHORT_GROUP = 64
+SHORT_GROUP = 32
 """Up to so many rows, NumPy's loops are quicker across the groups than along them."""
 
 
