@@ -8,8 +8,9 @@ from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.cpu.selection import SPARE_BYTES
 from gpuscale.backends.cpu.sorting import BATCH_VALUES, copy_columns
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import float_for, spans
+from gpuscale.backends.cpu.tiles import spans
 from gpuscale.errors import infinity_in
+from gpuscale.floats import float_for
 from gpuscale.selection.ordering import count_up_to
 from gpuscale.summaries import Levels, interpolate
 from gpuscale.typing import Array, Floats

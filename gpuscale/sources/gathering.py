@@ -8,10 +8,11 @@ from gpuscale.backends.arrays import beside, move, namespace
 from gpuscale.backends.cpu.backend import CpuBackend
 from gpuscale.backends.cpu.sorting import BATCH_VALUES, copy_columns, ranked_dtype, sort_rows
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import float_for, spans
+from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.sorted_columns import sorted_quantiles
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.backends.sparse.host import HostSparseBackend
+from gpuscale.floats import float_for
 from gpuscale.selection.tally import as_slice
 from gpuscale.sources.base import Part
 from gpuscale.summaries import Levels

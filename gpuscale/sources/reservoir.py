@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuscale.backends.arrays import move
-from gpuscale.backends.cpu.tiles import float_for
 from gpuscale.backends.sparse.block import SparseBlock
+from gpuscale.floats import float_for
 from gpuscale.sources.base import Part, affordable_rows, extrema_of
 from gpuscale.sources.pieces import row_count
 from gpuscale.summaries import Extrema

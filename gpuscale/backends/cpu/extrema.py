@@ -4,7 +4,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from gpuscale.backends.cpu.tiles import HUGE, Strip, arrange, float_for, packed, summarise
+from gpuscale.backends.cpu.tiles import HUGE, Strip, arrange, packed, summarise
+from gpuscale.floats import float_for
 from gpuscale.summaries import Extrema
 
 

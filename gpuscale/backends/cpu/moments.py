@@ -12,8 +12,8 @@ import numpy as np
 from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.ops import keep_where
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, float_for, packed, summarise
-from gpuscale.floats import FLOAT64, two_sum
+from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, packed, summarise
+from gpuscale.floats import FLOAT64, float_for, two_sum
 from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
 

@@ -19,16 +19,8 @@ import numpy as np
 
 from gpuscale.backends.cpu.ops import keep_where
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import (
-    LONG_RUN,
-    Cut,
-    Strip,
-    arrange,
-    float_for,
-    summarise,
-    take_rows,
-)
-from gpuscale.floats import FLOAT32, FLOAT64, split
+from gpuscale.backends.cpu.tiles import LONG_RUN, Cut, Strip, arrange, summarise, take_rows
+from gpuscale.floats import FLOAT32, FLOAT64, float_for, split
 from gpuscale.summaries import POWER_TERMS, PowerProbe, PowerSums
 from gpuscale.typing import Floats
 

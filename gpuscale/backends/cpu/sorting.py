@@ -10,8 +10,8 @@ import numpy as np
 
 from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.threads import run
-from gpuscale.backends.cpu.tiles import LARGE_TILE, TILE, float_for, row_spans, spans
-from gpuscale.floats import FLOAT64
+from gpuscale.backends.cpu.tiles import LARGE_TILE, TILE, row_spans, spans
+from gpuscale.floats import FLOAT64, float_for
 from gpuscale.typing import Floats
 
 R = TypeVar("R")

@@ -17,7 +17,6 @@ import numpy as np
 
 from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.threads import MOST_THREADS, run
-from gpuscale.floats import FLOAT32, FLOAT64, fits_float32
 from gpuscale.typing import Counts
 
 R = TypeVar("R")
@@ -64,11 +63,6 @@ def arrange(block: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     rows_step, feature_step = blocks[0].strides[0 if outer > 1 else 2], blocks[0].strides[1]
     by_column = outer * inner > 1 and (features == 1 or abs(rows_step) < abs(feature_step))
     return [each.T for each in blocks] if by_column == (outer > 1) else blocks
-
-
-def float_for(dtype: np.dtype) -> np.dtype:
-    """The narrowest dtype that holds these values and that NumPy is fast on."""
-    return FLOAT32 if fits_float32(dtype) else FLOAT64
 
 
 def packed(tile: np.ndarray, dtype: np.dtype) -> np.ndarray:
