@@ -17,9 +17,24 @@ __all__ = [
     "Options",
     "StrOptions",
     "csr_count_blocks",
-    "input_positions",
     "validate_parameter_constraints",
 ]
+
+OUTPUT_CONFIG = "_sklearn_output_config"
+"""The attribute in which `set_output` keeps {"transform": library}."""
+METADATA_REQUEST = "_metadata_request"
+POWER_SCALER = "_scaler"
+"""The StandardScaler inside a fitted PowerTransformer."""
+
+
+def output_setting(estimator: Any) -> str | None:
+    """What `set_output` was given, if it was called."""
+    config = estimator.__dict__.get(OUTPUT_CONFIG)
+    return config["transform"] if config else None
+
+
+def has_callbacks(estimator: Any) -> bool:
+    return hasattr(estimator, "_skl_callbacks")
 
 
 def input_positions(columns: Any) -> dict[str, list[int]]:

@@ -110,7 +110,8 @@ class Data(ABC):
         """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
         if self.frame_columns is not None or self.options.order:
             return self.options.columns  # type: ignore[no-any-return]
-        return None if self.names is None else list(self.names)
+        labels = self.other_labels if self.names is None else list(self.names)
+        return labels if labels and len(labels) == self.n_features else None
 
     @property
     def width(self) -> int:
@@ -131,7 +132,7 @@ class Data(ABC):
         """Entered around `source`, all use of that source, and `apply`: the caller's stream."""
         return _NO_SCOPE
 
-    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+    def lazy_frame(self, result: Any, columns: list[Any]) -> Any:
         """For lazy data, the result of `apply` as a frame that is still lazy."""
         raise TypeError("This input cannot become a frame: use set_output(transform='default').")
 
@@ -201,6 +202,15 @@ def require_samples(shape: tuple[int, ...], n_features: int, estimator: str) -> 
         raise ValueError(
             f"Found array with 0 {missing}(s) (shape={shape}) while a minimum of 1 is required "
             f"by {estimator}."
+        )
+
+
+def require_matrix(ndim: int, feature_axis: int) -> None:
+    """For output that is to become a frame."""
+    if ndim > 2 or feature_axis != 1:
+        raise ValueError(
+            "A frame holds 2-D data with the features in its columns. For this channel_axis, use "
+            "set_output(transform='default')."
         )
 
 

@@ -114,10 +114,6 @@ class Frame(_Columns):
         if self.axis != 1:
             raise ValueError("A frame's features are its columns: leave channel_axis at None.")
 
-    @property
-    def labels(self) -> list[Any] | None:
-        return self.table.names if len(self.table.names) == self.n_features else None
-
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         array = self.array
         narrow = {dtype for dtype in set(self.dtypes) if dtype.kind == "f" and dtype != array.dtype}

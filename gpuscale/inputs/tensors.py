@@ -113,6 +113,15 @@ def is_differentiated(X: Any) -> bool:
     return torch_tensors.is_differentiated(X)
 
 
+def without_gradient(result: R) -> R:
+    """Lets the result of a `fit_transform` keep its graph, but raise if a gradient is taken."""
+    if is_differentiated(result):
+        from gpuscale.inputs.torch_tensors import refuse_gradient
+
+        refuse_gradient(result)
+    return result
+
+
 def not_compiled(function: Callable[P, R]) -> Callable[P, R]:
     """Keeps `torch.compile` out of a function, whose NumPy calls it would turn into torch's."""
     eager: list[Callable[P, R]] = []

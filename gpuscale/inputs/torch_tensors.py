@@ -41,16 +41,13 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
 
 
 def refuse_gradient(result: Any) -> None:
-    """Let a result keep its graph, but raise if a gradient is ever taken through it."""
-
     def refuse(*gradients: Any) -> NoReturn:
         raise gradient_through_statistics("fit_transform")
 
-    if isinstance(result, torch.Tensor):
-        if _has_tangent(result):
-            refuse()
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(refuse)
+    if _has_tangent(result):
+        refuse()
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(refuse)
 
 
 def _view(tensor: torch.Tensor) -> Array:

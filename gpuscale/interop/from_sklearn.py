@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 import gpuscale
 from gpuscale.inputs.readers import host_array
+from gpuscale.private_apis import METADATA_REQUEST, OUTPUT_CONFIG, POWER_SCALER
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.power import PowerTransformer
 from gpuscale.stats.power.curves import unstandardized
@@ -24,25 +25,7 @@ _CLASSES = (
     preprocessing.PowerTransformer,
     preprocessing.QuantileTransformer,
 )
-_COPIED = (
-    "n_features_in_",
-    "feature_names_in_",
-    "_sklearn_output_config",
-    "_metadata_request",
-)
-_VECTORS = (
-    "center_",
-    "data_max_",
-    "data_min_",
-    "data_range_",
-    "lambdas_",
-    "max_abs_",
-    "mean_",
-    "min_",
-    "references_",
-    "scale_",
-    "var_",
-)
+_COPIED = ("n_features_in_", "feature_names_in_", OUTPUT_CONFIG, METADATA_REQUEST)
 _LARGEST_LOG = float(np.log(np.finfo(np.float32).max))
 """scikit-learn does not keep the training range, so float32 input may reach anywhere."""
 
@@ -78,14 +61,14 @@ def from_sklearn(fitted: Any) -> Transformer:
     for name, value in vars(fitted).items():
         if name in _COPIED:
             setattr(scaler, name, copy.deepcopy(value, {id(fitted): scaler}))
-        elif name in _VECTORS:
-            setattr(scaler, name, None if value is None else _floats(value))
         elif name == "n_samples_seen_":
             count = np.array(value.tolist() if hasattr(value, "tolist") else value)
             setattr(scaler, name, count[()])
         elif name == "quantiles_":
             # Rounding can leave scikit-learn's quantiles a last bit out of order.
             setattr(scaler, name, np.maximum.accumulate(_floats(value)))
+        elif name.endswith("_"):
+            setattr(scaler, name, None if value is None else _floats(value))
     scaler.backend_ = "cpu"
     if width := scaler._width():
         scaler.n_features_in_ = width
@@ -123,7 +106,8 @@ def _adopt_curve(scaler: PowerTransformer, fitted: Any) -> None:
     if scaler.standardize:
         sides = 1 if scaler.method == "box-cox" else 2
         curve = unstandardized(lambdas, sides, zeros + (sides - 1), zeros)
-        mean, std = _floats(fitted._scaler.mean_), _floats(fitted._scaler.scale_)
+        inner = getattr(fitted, POWER_SCALER)
+        mean, std = _floats(inner.mean_), _floats(inner.scale_)
         # The mean can be many deviations from zero, so that only float64 keeps the difference.
         gain, bias = curve.gain / std, (curve.bias - mean) / std
         scaler._curve = replace(curve, gain=gain, bias=bias, at_zero=-mean / std, steep=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn import preprocessing
 
+from gpuscale.private_apis import OUTPUT_CONFIG, POWER_SCALER
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.power import PowerTransformer
@@ -30,7 +31,7 @@ def to_sklearn(scaler: Any, left_to_caller: tuple[str, ...] = ()) -> Any:
             value = scaler._vector(name)
             if np.isinf(value).any():
                 raise _refusal(scaler, f"cannot hold a {name} beyond float64")
-        if (name.endswith("_") and name not in _OWN_ATTRIBUTES) or name == "_sklearn_output_config":
+        if (name.endswith("_") and name not in _OWN_ATTRIBUTES) or name == OUTPUT_CONFIG:
             setattr(theirs, name, copy.deepcopy(value))
     if width := scaler._width():
         theirs.n_features_in_ = width
@@ -70,8 +71,9 @@ def _hand_over_curve(scaler: PowerTransformer, theirs: Any) -> None:
         raise _refusal(scaler, "has no 'offset' parameter")
     if scaler.standardize:
         mean, std = _mean_and_deviation(scaler)
-        theirs._scaler = preprocessing.StandardScaler(copy=False).set_output(transform="default")
-        vars(theirs._scaler).update(mean_=mean, scale_=std, var_=std * std, n_features_in_=len(std))
+        inner = preprocessing.StandardScaler(copy=False).set_output(transform="default")
+        vars(inner).update(mean_=mean, scale_=std, var_=std * std, n_features_in_=len(std))
+        setattr(theirs, POWER_SCALER, inner)
 
 
 def _mean_and_deviation(scaler: PowerTransformer) -> tuple[Floats, Floats]:

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn import config_context
 
 import gpuscale
+from gpuscale.private_apis import output_setting
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.features import column_names
 from gpuscale.scalers.stored import NON_FINITE, Nested, Stored, Values, require
@@ -68,7 +69,7 @@ def _describe_unfitted(scaler: Any) -> Values:
     return {
         "scaler": name,
         "parameters": {key: _plain(value) for key, value in parameters.items()},
-        "output": vars(scaler).get("_sklearn_output_config", {}).get("transform"),
+        "output": output_setting(scaler),
     }
 
 

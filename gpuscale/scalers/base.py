@@ -17,7 +17,7 @@ from gpuscale.inputs.base import (
     Data,
     reshape_error,
 )
-from gpuscale.inputs.tensors import is_differentiated, not_compiled
+from gpuscale.inputs.tensors import not_compiled, without_gradient
 from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.engine import Engine
@@ -164,11 +164,7 @@ class Transformer(  # type: ignore[call-arg]
         except BaseException:
             self.__dict__ = earlier
             raise
-        if is_differentiated(result) and self._learns_from_values():
-            from gpuscale.inputs.torch_tensors import refuse_gradient
-
-            refuse_gradient(result)
-        return result
+        return without_gradient(result) if self._learns_from_values() else result
 
     def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
         self.fit(data, y, **fit_params)

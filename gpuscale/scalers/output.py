@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.inputs.base import Data
+from gpuscale.inputs.base import Data, require_matrix
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import NamedColumns
 from gpuscale.inputs.readers import host_array
+from gpuscale.private_apis import output_setting
 
 LIBRARIES = ("pandas", "polars")
 
 
 def frame_library(scaler: Any, config: dict[str, Any]) -> str | None:
     """The library of the frame that `transform` is to give, or None for the default output."""
-    own = scaler.__dict__.get("_sklearn_output_config")
-    library: str = own["transform"] if own else config["transform_output"]
+    library: str = output_setting(scaler) or config["transform_output"]
     if library == "default":
         return None
     if library not in LIBRARIES:
@@ -50,12 +50,8 @@ def framer(scaler: Any, data: Data, library: str) -> Callable[[Any], Any]:
     if order and data.frame_columns is None and data.width == data.n_features:
         names = np.array(order.scaled, object)  # The array holds only the scaled columns.
     if not isinstance(data, Dense):
-        return lambda result: data.lazy_frame(result, lambda: names)
-    if data.array.ndim > 2 or data.axis != 1:
-        raise ValueError(
-            "A frame holds 2-D data with the features in its columns. For this channel_axis, use "
-            "set_output(transform='default')."
-        )
+        return lambda result: data.lazy_frame(result, names.tolist())
+    require_matrix(data.array.ndim, data.axis)
     return partial(to_frame, names=names.tolist(), index=data.pandas_index(), library=library)
 
 

@@ -5,9 +5,10 @@ its error in place of its next message, so that no other rank is left waiting.
 """
 
 import pickle
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from gpuscale.sources.base import S
 from gpuscale.sources.streamed import merged
@@ -15,7 +16,7 @@ from gpuscale.sources.streamed import merged
 T = TypeVar("T")
 
 
-class Communicator:
+class Communicator(AbstractContextManager["Communicator"]):
     """The group of a process that fits by itself. Enter it around the whole fit."""
 
     rank, size = 0, 1
@@ -27,9 +28,6 @@ class Communicator:
     def broadcast(self, result: T) -> T:
         """The first rank's result, since unlike processors may differ in a last bit."""
         return result
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         return None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.base import Flags
-from gpuscale.inputs.base import InputOptions
+from gpuscale.inputs.base import InputOptions, require_matrix
 from gpuscale.inputs.dense import feature_axis
 from gpuscale.maps import Map
 from gpuscale.streams.partitioned import Partitioned, PartitionTransform
@@ -69,16 +69,12 @@ class DaskArray(_Dask):
         transform = PartitionTransform(map, self.options, check)
         return self._rows.map_blocks(partial(_scale_block, transform, meta), meta=meta), Flags.NONE
 
-    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+    def lazy_frame(self, result: Any, columns: list[Any]) -> Any:
         import dask.dataframe
 
-        if result.ndim > 2 or self._axis != 1:
-            raise ValueError(
-                "A frame holds 2-D data with the features in its columns. For this "
-                "channel_axis, use set_output(transform='default')."
-            )
+        require_matrix(result.ndim, self._axis)
         table = result[:, None] if self.is_vector else result
-        return dask.dataframe.from_dask_array(table, list(columns()))
+        return dask.dataframe.from_dask_array(table, columns)
 
 
 def _scale_block(transform: PartitionTransform, meta: Any, block: Any) -> Any:
@@ -114,14 +110,14 @@ class DaskFrame(_Dask):
         self._scale = partial(_scale_partition, transform, self._declared)
         return self._scaled(like=getattr(example, "iloc", example)[:0]), Flags.NONE
 
-    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+    def lazy_frame(self, result: Any, columns: list[Any]) -> Any:
         if self.frame_columns is not None:
             return result
         # Not from the array and the index: Dask may optimise those into different partitions.
         meta = self.original._meta
         table = meta.to_frame() if self.is_vector else meta
         values = np.empty((0, self.n_features), result.dtype)
-        return self._scaled(like=type(table)(values, meta.index, list(columns())))
+        return self._scaled(like=type(table)(values, meta.index, columns))
 
     def _scaled(self, like: Any) -> Any:
         scale = partial(self._scale, like)

@@ -1,11 +1,9 @@
 """Polars' LazyFrame: fitted from its streaming engine's batches, and transformed lazily."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from gpuscale.backends.base import Flags
@@ -45,7 +43,7 @@ class PolarsLazyFrame(Partitioned):
         )
         return result, Flags.NONE
 
-    def lazy_frame(self, result: Any, columns: Callable[[], np.ndarray]) -> Any:
+    def lazy_frame(self, result: Any, columns: list[Any]) -> Any:
         return result
 
 
