@@ -66,7 +66,7 @@ class ColumnOrder:
         return [next(known) if name in place_of else name for name in names]
 
 
-def require_same_order(first: list[Any] | None, later: list[Any] | None) -> None:
+def require_unmoved(first: list[Any] | None, later: list[Any] | None) -> None:
     """Labels that are not strings are no feature names, but may still show that columns moved."""
     if first and later and first != later and set(first) == set(later):
         raise ValueError(

@@ -12,7 +12,7 @@ import scipy.sparse
 
 from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.base import Flags
-from gpuscale.inputs.base import Data, InputOptions, is_instance, require_samples
+from gpuscale.inputs.base import Data, InputOptions, is_instance, require_samples, reshape_error
 from gpuscale.inputs.column_order import distinct_names
 from gpuscale.inputs.dense import Dense, epsilon_of, float_dtype, largest_of
 from gpuscale.inputs.integers import is_wide
@@ -86,6 +86,14 @@ class Series(_Columns):
     """One feature, whose name only messages use. The result is an array."""
 
     is_vector = True
+
+    def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
+        order = options.order
+        if order and 1 < len(order.frame) == table.count_rows():
+            index, name = table.pandas_index(), order.scaled[0]
+            if index is not None and isinstance(name, str) and name in index:
+                raise reshape_error("1D")  # It is a row of the fitted frame.
+        super().__init__(original, options, table)
 
     @cached_property
     def is_series(self) -> bool:  # type: ignore[override]

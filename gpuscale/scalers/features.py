@@ -7,8 +7,9 @@ from sklearn.base import OneToOneFeatureMixin
 
 from gpuscale.errors import warn
 from gpuscale.inputs.base import Data, reshape_error
-from gpuscale.inputs.column_order import ColumnOrder, distinct_names, require_same_order
+from gpuscale.inputs.column_order import ColumnOrder, distinct_names, require_unmoved
 from gpuscale.inputs.readers import host_array
+from gpuscale.scalers.per_feature import require_same_order
 from gpuscale.typing import Floats
 
 NAMES_SHOWN = 5
@@ -75,6 +76,8 @@ class HasFeatures(OneToOneFeatureMixin):
         if value is None:
             raise ValueError(f"{name} was not fitted: fit {type(self).__name__} again.")
         is_numpy = type(value) is np.ndarray or isinstance(value, np.number)
+        if not is_numpy:
+            require_same_order(self, name, self.__dict__.get("feature_names_in_"))
         vector: Floats = (value if is_numpy else host_array(value)).astype(np.float64).ravel()
         if vector.size not in (1, width):
             raise ValueError(f"{name} has {vector.size} entries, but there are {width} features.")
@@ -123,7 +126,7 @@ def check_features(scaler: Any, data: Data, n_features: int | None, warns: bool 
     elif warns and fitted is not None:
         warn(f"X does not have valid feature names, but {name} was fitted with feature names")
     if data.other_labels:
-        require_same_order(getattr(scaler, "_other_labels", None), data.other_labels)
+        require_unmoved(getattr(scaler, "_other_labels", None), data.other_labels)
     if n_features is not None and data.n_features != n_features:
         if data.is_vector:
             raise reshape_error("1D")

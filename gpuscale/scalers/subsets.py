@@ -21,7 +21,8 @@ def subset(scaler: S, columns: Any) -> S:
     width, state = scaler._width(), scaler.__getstate__()
     labels = scaler._column_names() if "_frame_columns" in state else None
     names = state.get("feature_names_in_")
-    positions = _positions(columns, width, names if labels is None else labels)
+    known_as = labels or state.get("_other_labels", names)
+    positions = _positions(columns, width, None if isinstance(columns, slice) else known_as)
     if (order := scaler._column_order()) is not None:
         _require_one_reading(columns, positions, order)
     declared = [field.attribute for field in scaler._fields.values()] + [*scaler._per_feature]
@@ -81,8 +82,8 @@ def _position(item: Any, width: int, place_of: dict[Any, int]) -> int:
         raise ValueError(f"There is no feature {item!r}: the scaler has {width}, {known}.")
     if position is not None and named is not None and position != named:
         raise ValueError(
-            f"{item} is the name of one feature and the position of another. Give the frame's "
-            "columns string names."
+            f"{item} is the name of one feature and the position of another. Select by a "
+            "slice of positions, or give the features string names."
         )
     return int(position if named is None else named)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuscale.inputs.base import Data
-from gpuscale.inputs.column_order import require_same_order
+from gpuscale.inputs.column_order import require_unmoved
 from gpuscale.inputs.integers import Suspects, merge_suspects
 from gpuscale.typing import Floats
 
@@ -39,7 +39,7 @@ class Schema:
             )
         if (self.frame_columns is None) != (other.frame_columns is None):
             raise ValueError("The 'columns' parameter needs every batch to be a frame.")
-        require_same_order(self.other_labels, other.other_labels)
+        require_unmoved(self.other_labels, other.other_labels)
         names = self.names
         if names is not None and other.names is not None and (names != other.names).any():
             column = int(np.argmax(names != other.names))

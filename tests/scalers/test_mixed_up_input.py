@@ -64,6 +64,30 @@ def test_a_position_is_refused_where_two_orders_could_be_meant():
     assert gs.StandardScaler(columns=["a", "c"]).fit(NAMED).select([1]).columns == ["c"]
 
 
+def test_a_number_that_labels_one_feature_and_counts_to_another():
+    scaler = gs.StandardScaler().fit(NUMBERED.set_axis([1, 2, 3], axis=1))
+    with pytest.raises(ValueError, match="name of one feature and the position of another"):
+        scaler.select([1])
+    assert scaler.select([3]).mean_ == scaler.select(slice(2, 3)).mean_ == scaler.mean_[2]
+
+
+def test_a_row_of_the_fitted_frame_is_not_its_one_scaled_column():
+    scaler = gs.StandardScaler(columns=["b"]).fit(NAMED)
+    for method in scaler.transform, scaler.inverse_transform:
+        with pytest.raises(ValueError, match="Reshape"):
+            method(NAMED.iloc[0])
+    assert_close(scaler.inverse_transform(scaler.transform(NAMED).b[:3]), X[:3, 1], 1e-12)
+
+
+def test_statistics_assigned_as_a_series_in_another_order():
+    scaler = gs.StandardScaler().fit(NAMED)
+    scaler.mean_ = NAMED.median()[::-1]
+    with pytest.raises(ValueError, match="mean_ is labelled"):
+        scaler.transform(NAMED)
+    scaler.mean_ = NAMED.median()
+    assert_close(scaler.transform(NAMED), (X - np.median(X, 0)) / X.std(0), 1e-12)
+
+
 def test_columns_cannot_be_reordered_after_the_fit():
     scaler = gs.StandardScaler(columns=["b", "a"]).fit(NAMED).set_params(columns=["a", "b"])
     with pytest.raises(ValueError, match="fit again"):
