@@ -7,6 +7,8 @@ import numpy as np
 
 from gpuscale.typing import Array
 
+_LARGEST_PINNED_UPLOAD = 1 << 20
+
 
 def home_of(array: Array) -> int | None:
     """The GPU that holds an array, or None for the host."""
@@ -41,6 +43,15 @@ def move(array: Array, gpu: int | None) -> Array:
         moved = cupy.empty(array.shape, array.dtype.newbyteorder("="), order)
     copy_into(moved, array)
     return moved
+
+
+def upload(array: np.ndarray) -> Array:
+    """A host array on the current GPU. For a small one, the host does not wait for the stream."""
+    import cupy
+
+    # `asarray` copies through a pinned buffer, which then stays in CuPy's pool.
+    is_small = array.nbytes <= _LARGEST_PINNED_UPLOAD
+    return cupy.asarray(array) if is_small else move(array, cupy.cuda.runtime.getDevice())
 
 
 def copy_into(target: Array, source: Array) -> None:

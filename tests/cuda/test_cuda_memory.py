@@ -8,7 +8,9 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuscale as gs
+from gpuscale.backends import dispatch
 from gpuscale.backends.arrays import copy_into, move
+from gpuscale.costs import Cost
 from tests.cuda.scalers import SCALERS, positive
 
 X = positive(40_003, 4)
@@ -47,11 +49,17 @@ def mapped(folder):
     return np.load(folder / "rows.npy", mmap_mode="r")
 
 
+def in_dask(rows):
+    return pytest.importorskip("dask.array").from_array(rows, chunks=(15_000, -1))
+
+
 CALLS = {
     "memory map": lambda folder: gs.RobustScaler(device="cuda").fit(mapped(folder)),
     "sample": lambda _: gs.QuantileTransformer(subsample=2000, device="cuda").fit(X),
     "weights": lambda _: gs.StandardScaler(device="cuda").fit(X, sample_weight=X[:, 0]),
     "batches": lambda _: gs.MinMaxScaler(device="cuda").fit_batches(np.array_split(X, 3)),
+    "passes": lambda _: gs.RobustScaler(device="cuda").fit_batches(np.array_split(X, 3)),
+    "dask": lambda _: gs.RobustScaler(device="cuda").fit_transform(in_dask(X)).compute(),
     "sparse": lambda _: gs.MaxAbsScaler(device="cuda").fit_transform(scipy.sparse.csr_array(X)),
     "in place": lambda _: gs.MinMaxScaler(device="cuda", copy=False).fit_transform(X.copy()),
 }
@@ -61,6 +69,17 @@ CALLS = {
 def test_so_does_every_other_way_in(reserved, call, tmp_path):
     CALLS[call](tmp_path)
     assert reserved().max() < TABLE_BYTES
+
+
+def test_so_does_a_fit_that_chose_the_gpu_itself(reserved, monkeypatch):
+    monkeypatch.setitem(dispatch.HOST_THRESHOLDS, Cost.SELECTION, dispatch.Threshold(0, 0))
+    assert gs.RobustScaler().fit(X).backend_ == "cuda"
+    assert reserved().max() < TABLE_BYTES
+
+
+def test_a_large_table_leaves_no_pinned_memory(reserved):
+    gs.QuantileTransformer(device="cuda").fit_transform(np.tile(X[:1000], 40))
+    assert reserved()[1] < TABLE_BYTES
 
 
 def test_so_does_a_fit_that_fails(reserved):
@@ -106,6 +125,7 @@ def test_an_allocator_that_is_no_pool_stays_in_charge(cupy):
 
 
 @pytest.mark.hardware
+@pytest.mark.whole_card
 def test_a_fit_of_host_data_leaves_the_card_as_free_as_it_was(cupy):
     rows = np.random.default_rng(0).standard_normal((4_000_000, 16), np.float32)
     gs.RobustScaler(device="cuda").fit_transform(rows[:100_000])  # loads the kernels

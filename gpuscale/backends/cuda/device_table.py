@@ -13,6 +13,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from gpuscale.backends.arrays import upload
 from gpuscale.maps.base import Table
 from gpuscale.typing import Array
 
@@ -36,7 +37,7 @@ class DeviceTable:
         _free_retired()
         # The current allocator may be torch's, or a pool that ends with this call.
         with cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
-            self._memory = cupy.asarray(np.concatenate(list(table.values()), axis=None))
+            self._memory = upload(np.concatenate(list(table.values()), axis=None))
         self._uploaded, self._is_captured = _event_on(self._stream), False
         # With the thread, since one handle stands for every thread's own default stream.
         self._home = self._stream.ptr, get_ident()

@@ -3,7 +3,7 @@
 import cupy
 import numpy as np
 
-from gpuscale.backends.arrays import move
+from gpuscale.backends.arrays import upload
 from gpuscale.backends.cuda import tuning
 from gpuscale.backends.cuda.code import template
 from gpuscale.backends.cuda.kernels import kernel
@@ -18,7 +18,6 @@ MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=1
 FLOAT32_MOMENTS = MOMENTS._replace(lane_bytes=3 << 10)
 """768 values keep the deviation within 1e-12, and their partial result is 1% of their size."""
 
-_LARGEST_PINNED_UPLOAD = 1 << 20
 _LARGEST_FLOAT32_BASE = 1e30
 """The hardware's float32 reciprocal is zero from 2^126 on."""
 
@@ -79,11 +78,9 @@ def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
 
 def take_rows(block: Array, rows: Counts) -> Array:
     _, features, inner = block.shape
-    device, rows = block.device.id, np.asarray(rows, np.int64)
-    # `asarray` does not wait for the stream, but leaves its buffer in CuPy's pinned pool.
-    chosen = cupy.asarray(rows) if rows.nbytes <= _LARGEST_PINNED_UPLOAD else move(rows, device)
+    chosen = upload(np.asarray(rows, np.int64))
     out = cupy.empty((len(rows), features, 1), block.dtype)
-    take = kernel(device, "take_rows.cu", "take_rows", np.dtype(f"u{block.itemsize}"))
+    take = kernel(block.device.id, "take_rows.cu", "take_rows", np.dtype(f"u{block.itemsize}"))
     strides = element_strides(block)
     take.spread(out.size, tuning.THREADS, block, features, inner, *strides, chosen, len(rows), out)
     return out
