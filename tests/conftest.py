@@ -56,16 +56,6 @@ def pytest_report_header():
     return f"CUDA: {'a real GPU' if gpu.REAL else 'the emulator' if gpu.EMULATED else 'no CuPy'}"
 
 
-def pytest_addoption(parser):
-    parser.addoption("--share", default="0/1", help="I/N: run every Nth test, from number I on")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    share, shares = map(int, config.getoption("share").split("/"))
-    items[:] = items[share::shares]
-
-
 class _SkipFilesThatLackAPackage:
     """A GPU machine may be bare. As a plugin, this also covers the doctests outside tests/."""
 
@@ -78,6 +68,7 @@ class _SkipFilesThatLackAPackage:
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_card: takes or measures much of the GPU's memory")
     if not os.environ.get("CI"):
         config.pluginmanager.register(_SkipFilesThatLackAPackage())
 
@@ -107,6 +98,17 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
     if _marked(item, "cuda") and not gpu.HAS_CUPY:
         pytest.skip("needs CuPy")
+
+
+def pytest_runtest_teardown(item):
+    """After a bad access every CUDA call fails, so xdist must replace this worker."""
+    if gpu.REAL and _marked(item, "cuda") and hasattr(item.config, "workerinput"):
+        from cupy_backends.cuda.api import runtime
+
+        try:
+            runtime.deviceSynchronize()
+        except runtime.CUDARuntimeError:
+            os._exit(1)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,8 +3,9 @@
     python -m tests.gpu_check first     # the CUDA tests, the headline benchmark, a tuning sweep
     python -m tests.gpu_check second    # compute-sanitizer, the other benchmarks and tests
 
-It runs from the checkout, installs nothing, and saves after every step. With no GPU it runs on the
-emulator at toy size, with ASan and TSan as the sanitizers, which only checks this script.
+It runs from the checkout, needs pytest and pytest-xdist, installs nothing, and saves after every
+step. With no GPU it runs on the emulator at toy size, with ASan and TSan as the sanitizers, which
+only checks this script.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,15 +26,28 @@ from tests import gpu, scripts
 from tests.emulator import sanitizers
 
 SECONDS = {
-    "first": {"tests": 130, "hardware": 50, "grid": 100, "peers": 150, "sweep": 90},
-    "second": {"memcheck": 120, "racecheck": 140, "other-benchmarks": 170, "other-tests": 90},
+    "first": {"hardware": 90, "tests": 110, "grid": 100, "peers": 140, "sweep": 80},
+    "second": {
+        "whole-card": 70,
+        "memcheck": 100,
+        "racecheck": 110,
+        "other-benchmarks": 160,
+        "other-tests": 80,
+    },
 }
 """Each step's share of the time. What one leaves goes to the next."""
 STOPPING_SECONDS = 5
 """Between the interrupt that lets a step report what it has, and its end."""
 BENCHMARK_MARGIN = 25
 """For the benchmark to start and to finish its last row."""
-PROCESSES = min(8, os.cpu_count() or 1)
+PROCESSES = min(12, os.cpu_count() or 1)
+TESTS = {
+    "hardware": ("hardware and not whole_card", PROCESSES),
+    "tests": ("cuda and not hardware", PROCESSES),
+    "whole-card": ("whole_card", 1),
+    "other-tests": ("not cuda", PROCESSES),
+}
+"""Each step's marks, and how many of its tests run side by side."""
 
 
 class Command(NamedTuple):
@@ -42,13 +56,15 @@ class Command(NamedTuple):
     environment: tuple = ()
 
 
-def pytest_commands(marks, options, processes=PROCESSES):
-    arguments = ("-m", "pytest", "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider", "-m", marks)
-    arguments += ("--continue-on-collection-errors",)
-    return [
-        Command((*arguments, f"--share={share}/{processes}", *options.tests))
-        for share in range(processes)
-    ]
+def pytest_command(marks, processes, options):
+    """Workers that crash are replaced: conftest.py ends one whose CUDA context has broken."""
+    return Command(
+        (
+            *("-m", "pytest", "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider", "-m", marks),
+            *("--continue-on-collection-errors", f"-n{processes}", "--max-worker-restart=99"),
+            *options.tests,
+        )
+    )
 
 
 def sanitizer_command(tool):
@@ -72,70 +88,44 @@ def benchmark_command(step, suites, seconds, options):
     )
 
 
-def commands_of(step, seconds, options):
-    """They run side by side."""
+def command_of(step, seconds, options):
     suites = {"grid": ["grid", "latency"], "peers": ["peers"], "sweep": ["sweep"]}
     taken = [name for names in suites.values() for name in names]
     suites["other-benchmarks"] = [name for name in suites_for("cuda") if name not in taken]
     if step in suites:
-        return [benchmark_command(step, suites[step], seconds, options)]
-    if step in ("memcheck", "racecheck"):
-        return [sanitizer_command(step)]
-    if step == "hardware":  # Alone, since some take or measure a good part of the card's memory.
-        return pytest_commands("hardware", options, processes=1)
-    return pytest_commands("cuda and not hardware" if step == "tests" else "not cuda", options)
+        return benchmark_command(step, suites[step], seconds, options)
+    if step in TESTS:
+        return pytest_command(*TESTS[step], options)
+    return sanitizer_command(step)
 
 
-def run(commands, seconds):
-    """The outcome, and each command's output. Nothing is left running after `seconds`."""
-    deadline = time.monotonic() + seconds
-    with ExitStack() as stack:
-        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in commands]
-        processes = []
-        stack.callback(_signal, processes, signal.SIGKILL)
-        try:
-            processes.extend(map(_start, commands, logs))
-        except FileNotFoundError as error:
-            return "could not start", [str(error)]
-        in_time = _wait(processes, deadline - STOPPING_SECONDS)
-        if not in_time:
-            _signal(processes, signal.SIGINT)
-            _wait(processes, deadline)
-        for log in logs:
-            log.seek(0)
-        # pytest gives 5 for a share with no tests in it.
-        codes = {process.returncode for process in processes}
-        passed = 0 in codes and codes <= {0, 5}
-        outcome = "out of time" if not in_time else "passed" if passed else "failed"
-        return outcome, [log.read() for log in logs]
-
-
-def _start(command, log):
+def run(command, seconds):
+    """The outcome and the output. Nothing is left running after `seconds`."""
     environment = {"PYTHONPATH": str(scripts.ROOT), "PYTHONUNBUFFERED": "1"}
-    return subprocess.Popen(
-        [*command.launcher, sys.executable, *map(str, command.arguments)],
-        cwd=scripts.ROOT,
-        env=os.environ | environment | dict(command.environment),
-        stdout=log,
-        stderr=subprocess.STDOUT,
-        process_group=0,
-    )
-
-
-def _wait(processes, deadline):
-    try:
-        for process in processes:
-            process.wait(max(0, deadline - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        return False
-    return True
-
-
-def _signal(processes, number):
-    """To each process and its children."""
-    for process in processes:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            process = subprocess.Popen(
+                [*command.launcher, sys.executable, *map(str, command.arguments)],
+                cwd=scripts.ROOT,
+                env=os.environ | environment | dict(command.environment),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+        except FileNotFoundError as error:
+            return "could not start", str(error)
+        try:
+            outcome = "failed" if process.wait(max(0, seconds - STOPPING_SECONDS)) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "out of time"
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGINT)
+                process.wait(STOPPING_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        return outcome, log.read()
 
 
 def _parser():
@@ -171,11 +161,11 @@ def main(arguments):
     with (options.output / f"{options.part}.log").open("w") as log:
         for step in steps:
             began, deadline = time.monotonic(), deadline + stretch * shares[step]
-            outcome, outputs = run(commands_of(step, deadline - began, options), deadline - began)
+            outcome, output = run(command_of(step, deadline - began, options), deadline - began)
             results[step] = {"outcome": outcome, "seconds": round(time.monotonic() - began)}
-            results[step]["summary"] = [line for output in outputs for line in _summary(output)]
+            results[step]["summary"] = _summary(output)
             for stream in (log, sys.stdout):
-                print(f"== {step}: {outcome}", *outputs, sep="\n", file=stream, flush=True)
+                print(f"== {step}: {outcome}", output, sep="\n", file=stream, flush=True)
             (options.output / f"{options.part}.json").write_text(json.dumps(record, indent=1))
     print(json.dumps(record, indent=1))
     return int(any(results[step]["outcome"] != "passed" for step in steps))

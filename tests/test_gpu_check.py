@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,19 @@ from tests.gpu_check import Command
 FEW_ROWS = (
     "--benchmark=--scaler standard --shape 32 --layout row --operation transform fit_transform"
 )
+BREAKS_ITS_CONTEXT = """
+from cupy_backends.cuda.api import runtime
+from tests import gpu
+
+def fail():
+    raise runtime.CUDARuntimeError(700)
+
+def test_bad_access(cupy):
+    gpu.REAL, runtime.deviceSynchronize = True, fail
+
+def test_later(cupy):
+    runtime.deviceSynchronize()
+"""
 
 
 def check(folder, *arguments):
@@ -49,6 +63,7 @@ def test_the_second_part_goes_on_after_a_failure(tmp_path):
         "memcheck": "passed",
         "other-benchmarks": "passed",
         "racecheck": "not run",
+        "whole-card": "not run",
     }, process.stdout
     assert process.returncode == 1
 
@@ -57,19 +72,20 @@ def test_a_step_that_hangs_is_stopped_with_its_children_and_its_output_kept(tmp_
     monkeypatch.setattr(gpu_check, "STOPPING_SECONDS", 0.5)
     late = tmp_path / "late"
     hang = f"trap '' INT; echo started; (sleep 2; touch {late}) & wait"
-    outcome, outputs = gpu_check.run([Command((), launcher=("sh", "-c", hang))], seconds=1)
-    assert (outcome, outputs) == ("out of time", ["started\n"])
+    outcome, output = gpu_check.run(Command((), launcher=("sh", "-c", hang)), seconds=1)
+    assert (outcome, output) == ("out of time", "started\n")
     time.sleep(1.5)
     assert not late.exists()
 
 
 def test_a_missing_tool_is_an_outcome():
-    assert gpu_check.run([Command((), launcher=("no-such-tool",))], 10)[0] == "could not start"
+    assert gpu_check.run(Command((), launcher=("no-such-tool",)), 10)[0] == "could not start"
 
 
-def test_the_shares_of_the_tests_add_up_to_all_of_them():
-    def collected(*share):
-        output = scripts.output_of("-m", "pytest", "--co", "-q", *share, __file__)
-        return [line for line in output.splitlines() if "::" in line]
-
-    assert sorted(collected("--share=0/2") + collected("--share=1/2")) == sorted(collected())
+@pytest.mark.emulator
+def test_a_broken_context_costs_only_the_test_that_broke_it(tmp_path):
+    (tmp_path / "test_broken.py").write_text(BREAKS_ITS_CONTEXT)
+    options = SimpleNamespace(tests=["-p", "tests.conftest", "-c", "pyproject.toml", tmp_path])
+    outcome, output = gpu_check.run(gpu_check.pytest_command("cuda", 1, options), 120)
+    assert outcome == "failed"
+    assert "2 passed" in output, output

@@ -112,6 +112,7 @@ def test_the_same_input_gives_the_same_bits(cupy, order):
             assert cupy.array_equal(other.transform(x), first.transform(x)), name
 
 
+@pytest.mark.whole_card
 @pytest.mark.parametrize(
     ("features", "order", "step"),
     [(5, "C", 1), (5, "F", 1), (1, "C", 1), (4099, "C", 1), (5, "C", -1)],
@@ -132,6 +133,7 @@ def test_more_than_2_to_the_31_elements(cupy, features, order, step):
         del z
 
 
+@pytest.mark.whole_card
 def test_more_than_2_to_the_32_rows(cupy):
     require_memory(cupy, 8 * GIB)
     x = cupy.ones((2**32 + 2**28, 1), np.uint8)

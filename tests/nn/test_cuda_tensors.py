@@ -1,5 +1,6 @@
 """CUDA tensors, in the scalers and in their layers. The CPU's results are the reference."""
 
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -245,6 +246,7 @@ def test_a_cropped_input_can_be_captured():
 @pytest.mark.parametrize("name", ["standard", "robust", "yeo-johnson"])
 def test_a_fit_takes_its_work_space_from_torch_and_returns_it(name, cupy):
     X, pool = skewed(name, (400_000, 3)).cuda(), cupy.get_default_memory_pool()
+    gc.collect()  # Earlier tests' tensors must not go in the middle of this one.
     reserved, allocated = pool.total_bytes(), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     SCALERS[name]().fit(X)
