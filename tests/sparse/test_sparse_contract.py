@@ -110,7 +110,9 @@ def test_matrix_without_entries(case):
 
 @each_scaler
 def test_is_never_made_dense(case):
-    X = sp.random_array((200_000, 2_000), density=5e-5, random_state=0, format="csr")
+    X = sp.random_array(
+        (200_000, 2_000), density=5e-5, random_state=np.random.default_rng(0), format="csr"
+    )
     tracemalloc.start()
     build(case).fit_transform(X)
     peak = tracemalloc.get_traced_memory()[1]
