@@ -109,7 +109,7 @@ class Data(ABC):
     def labels(self) -> Sequence[Any] | None:
         """What the user calls the features, for messages. Unlike `names`, these may be numbers."""
         if self.frame_columns is not None or self.options.order:
-            return self.options.columns  # type: ignore[no-any-return]
+            return self.options.columns
         labels = self.other_labels if self.names is None else list(self.names)
         return labels if labels and len(labels) == self.n_features else None
 

@@ -35,7 +35,7 @@ def read(X: Any, options: InputOptions) -> Data:
     if not isinstance(X, list | tuple):
         if data := read_foreign(X, options):
             return data
-        _refuse_collections(X, options.estimator)
+        refuse_collections(X, options.estimator)
     elif X and isinstance(X[0], Mapping):
         raise TypeError(
             f"{options.estimator} cannot read a list of records. Make a frame of it, as "
@@ -52,7 +52,7 @@ def as_table(X: Any) -> Table | None:
     return MappingTable(X, read) if is_columns and not is_instance(X, "xarray", "Dataset") else None
 
 
-def _refuse_collections(X: Any, estimator: str) -> None:
+def refuse_collections(X: Any, estimator: str) -> None:
     """Name the way out for objects that hold data, but that NumPy would misread or read whole."""
     if is_instance(X, "xarray", "Dataset"):
         advice = "Pass one variable, or X.to_dataarray() with channel_axis='variable'."
@@ -63,7 +63,11 @@ def _refuse_collections(X: Any, estimator: str) -> None:
         )
     elif hasattr(X, "obs") and hasattr(X, "X"):
         advice = "Pass the AnnData's matrix, as in adata.X = scaler.fit_transform(adata.X)."
-    elif is_instance(X, "torch.utils.data", "Dataset") or is_instance(X, "datasets", "Dataset"):
+    elif is_instance(X, "datasets", "Dataset"):
+        advice = (
+            "Use fit_batches(lambda: X.iter(10_000)) and X.map(scaler.transform, batched=True)."
+        )
+    elif is_instance(X, "torch.utils.data", "Dataset"):
         advice = "Give its batches to fit_batches, as a DataLoader does, and transform each."
     elif isinstance(X, Iterable) and not (hasattr(X, "__getitem__") or isinstance(X, set)):
         advice = "If it gives batches, pass it to fit_batches, and transform each batch."

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from gpuscale.inputs.base import InputOptions, is_instance
+from gpuscale.inputs.readers import refuse_collections
 from gpuscale.maps import Map
 from gpuscale.streams.base import Stream
 from gpuscale.streams.communicator import Communicator
@@ -24,6 +25,8 @@ def _require_batches(batches: Any) -> None:
     if hasattr(batches, "npartitions") or is_instance(batches, "polars", "LazyFrame"):
         raise TypeError(f"Give a lazy {type(batches).__name__} to fit, which reads it in batches.")
     if is_array(batches):
+        if not hasattr(batches, "dtype"):
+            refuse_collections(batches, "fit_batches")  # What fit would refuse as well.
         raise TypeError(
             f"fit_batches takes batches, not one {type(batches).__name__}: call fit, or pass [X]."
         )

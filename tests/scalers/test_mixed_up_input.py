@@ -1,6 +1,7 @@
 """Input whose columns, rows or weights could be taken for others."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,6 +107,12 @@ def test_a_frame_of_a_mapping_with_tensors_and_a_constant(library):
     batch = {"a": pytest.importorskip("torch").tensor([1.0, 4.0]), "split": "train"}
     frame = gs.MaxAbsScaler(columns=["a"]).set_output(transform=library).fit_transform(batch)
     assert (list(frame["a"]), list(frame["split"])) == ([0.25, 1], ["train"] * 2)
+
+
+def test_fit_batches_does_not_send_an_anndata_on_to_fit():
+    cells = SimpleNamespace(X=X, obs=None, shape=X.shape)
+    with pytest.raises(TypeError, match="AnnData's matrix"):
+        gs.StandardScaler().fit_batches(cells)
 
 
 def test_compare_names_the_bands_of_an_image():
