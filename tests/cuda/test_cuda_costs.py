@@ -63,6 +63,15 @@ def test_waits_in_a_fit_and_transform(cupy, emulator, name, shape):
     assert len(emulator.waits) <= MOST_WAITS[name]
 
 
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[::2]], ids=["contiguous", "strided"])
+@pytest.mark.parametrize("name", SCALERS)
+def test_waits_in_place(cupy, emulator, name, view):
+    x = cupy.asarray(positive(5003, 4))[view]
+    emulator.clear()
+    SCALERS[name](copy=False).fit_transform(x)
+    assert len(emulator.waits) <= MOST_WAITS[name]
+
+
 def test_columns_selected_in_several_groups_take_one_wait(cupy, emulator, tune):
     tune(WORK_BYTES=0)
     SCALERS["robust"]().fit(cupy.asarray(positive(3001, 24)))

@@ -43,3 +43,15 @@ def test_float64_instructions_would_be_seen():
 def test_values_are_scaled_before_anything_could_flush_a_subnormal():
     program, loop = moments_loop("sm_89", "float", "float", 4)
     assert sum(program[index].text.startswith("FFMA R") for index in loop) >= VALUES
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+@pytest.mark.parametrize("statistic", ["EXTREMA", "MOMENTS"])
+def test_narrow_input_spills_no_registers(cupy, statistic, dtype):
+    from gpuscale.backends.cuda import reduction, statistics
+
+    block, chosen = cupy.empty((4096, 4, 1), dtype), getattr(statistics, statistic)
+    shape = reduction.batch_shape(block, chosen.lanes, chosen.values)
+    name = code.template("summarise", f"{statistic.title()}<float>", block.dtype, *shape)
+    usage = nvrtc.compile_for("sm_90", code.program(chosen.file, name), code.OPTIONS, [name])
+    assert usage[name].spilled_bytes == 0
