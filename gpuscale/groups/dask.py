@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuscale.groups.fit import Call, GroupFit, input_options
 from gpuscale.groups.fitting import choose_columns, fit_all_rows, fit_groups, open_for_fit
+from gpuscale.groups.integers import huge_features
 from gpuscale.groups.joining import join
 from gpuscale.groups.keys import Keys, key_in_row
 from gpuscale.groups.padding import Columns
@@ -40,8 +41,9 @@ def fit_frame(scaler: Scaler, frame: Any, by: Sequence[Any], has_global: bool) -
     choose_columns(scaler, declared, by)
     data = DaskFrame(frame, input_options(scaler, afresh=True))
     scaler._check_fit_input(data)
-    fit = _fit_merged if scaler._fits_in_one_pass() else _fit_shuffled
-    keys, pieces, backend = fit(scaler, data, frame[[*by, *scaler.columns]], by)
+    job = scaler, data, frame[[*by, *scaler.columns]], by
+    merged = _fit_merged(*job) if scaler._fits_in_one_pass() else None
+    keys, pieces, backend = merged or _fit_shuffled(*job)
     if has_global:
         pieces.append(fit_all_rows(scaler, data, keys))
     table = TableBuilder(scaler, len(keys) + has_global, data.n_features)
@@ -100,11 +102,13 @@ class _Summarised(NamedTuple):
     lengths: Counts
     epsilon: Floats | float
     backend: Literal["cpu", "cuda"]
+    has_huge_integers: bool
 
 
 def _fit_merged(
     scaler: Scaler, data: DaskFrame, frame: Any, by: Sequence[Any]
-) -> tuple[Keys, list[Piece], str]:
+) -> tuple[Keys, list[Piece], str] | None:
+    """None where it takes all of a group's rows to tell whether float64 resolves them."""
     features = data.n_features
     level = list(map(dask.delayed(partial(_summarise, scaler, by)), frame.to_delayed()))
     merge = dask.delayed(partial(_merge, features))
@@ -112,6 +116,8 @@ def _fit_merged(
         level = [merge(*level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]
     if (found := level[0].compute()) is None:
         raise _no_rows()
+    if found.has_huge_integers:
+        return None
     numbers, lengths = np.arange(len(found.keys) * features), found.lengths.repeat(features)
     with naming_groups(data, found.keys):
         piece = Fitter(scaler, features, found.epsilon).fit_source(_Merged(found), numbers, lengths)
@@ -132,7 +138,9 @@ def _summarise(scaler: Scaler, by: Sequence[Any], partition: Any) -> _Summarised
     with naming_groups(rows.data, keys), rows.data.scope():
         padded = rows.padded(groups, len(keys), scaler._fit_cost)
         summary = join(padded.map(summarise), len(keys) * rows.data.n_features)
-    return _Summarised(keys, summary, padded.lengths, rows.data.epsilon, padded.backend_name)
+        is_huge = bool(huge_features(rows.data))
+    epsilon, backend = rows.data.epsilon, padded.backend_name
+    return _Summarised(keys, summary, padded.lengths, epsilon, backend, is_huge)
 
 
 def _merge(features: int, *given: _Summarised | None) -> _Summarised | None:
@@ -148,7 +156,8 @@ def _merge(features: int, *given: _Summarised | None) -> _Summarised | None:
         total = spread if total is None else total.merge(spread)
         lengths[own] += part.lengths
         epsilon = np.maximum(epsilon, part.epsilon)
-    return _Summarised(keys, total, lengths, epsilon, parts[0].backend)
+    is_huge = any(part.has_huge_integers for part in parts)
+    return _Summarised(keys, total, lengths, epsilon, parts[0].backend, is_huge)
 
 
 def _empty(like: Any) -> Any:

@@ -12,6 +12,7 @@ from gpuscale.groups.keys import Keys, key_in_row
 from gpuscale.groups.rows import GroupedData, KeyedRows, open_rows
 from gpuscale.groups.tables import GroupTable
 from gpuscale.inputs.base import DENSE_ONLY, Data, InputOptions
+from gpuscale.inputs.dense import wait_for
 from gpuscale.maps import Map
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.features import check_features
@@ -95,6 +96,7 @@ class GroupFit:
     def apply(
         self, rows: KeyedRows, groups: Array, call: Call, reopen: Callable[[], KeyedRows]
     ) -> Any:
+        wait_for(groups)  # The data's own library may work on another stream.
         data = GroupedData(rows, groups, self.keys, reopen)
         return data.transform(self.map(call.inverse), check=call.check)
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from gpuscale.errors import BadColumnError
 from gpuscale.groups.fit import GroupFit, input_options
+from gpuscale.groups.integers import require_resolution_by_group
 from gpuscale.groups.keys import Keys
 from gpuscale.groups.pieces import Fitter, Piece
 from gpuscale.groups.rows import KeyedRows, naming_groups, open_rows, require_keys
 from gpuscale.groups.tables import TableBuilder
 from gpuscale.inputs.base import Data, with_name
+from gpuscale.inputs.dense import wait_for
 from gpuscale.inputs.frames import selected_names
 from gpuscale.inputs.integers import require_resolution
 from gpuscale.inputs.readers import as_table
@@ -48,7 +50,9 @@ def fit_groups(
     """Hands the fits of all the groups' columns to `add`, and gives the backend's name."""
     data = rows.data
     fitter = Fitter(scaler, data.n_features, data.epsilon)
+    wait_for(groups)  # The data's own library may work on another stream.
     with naming_groups(data, keys), data.scope():
+        require_resolution_by_group(rows, groups, len(keys))
         padded = rows.padded(groups, len(keys), scaler._fit_cost)
         padded.map(lambda columns: add(fitter.fit_columns(columns)))
     return padded.backend_name

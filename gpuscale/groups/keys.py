@@ -18,6 +18,8 @@ def key_columns(groups: Any) -> list[Any]:
     """The columns of `groups=`: one, or those of a frame, a 2-D array or a list of tuples."""
     if hasattr(groups, "get_level_values"):
         return [groups.get_level_values(level) for level in range(groups.nlevels)]
+    if isinstance(groups, np.ndarray) and groups.dtype.names:
+        return [groups[name] for name in groups.dtype.names]
     if table := as_table(groups):
         return [table.series(place) for place in range(len(table.names))]
     if hasattr(groups, "__dask_graph__") or isinstance(groups, str | bytes | set):

@@ -30,6 +30,8 @@ R = TypeVar("R")
 
 BLOCK_VALUES = 1 << 18
 """On the CPU, a block of this size is gathered and fitted while it is in cache."""
+HEAVY_BLOCKS = 4
+"""So many make one for a heavy fit, whose many short calls would have threads queue for the GIL."""
 SHORT_GROUP = 32
 """Up to so many rows, NumPy's loops are quicker across the groups than along them."""
 
@@ -65,7 +67,8 @@ class PaddedGroups:
         # Scattered rows are gathered one feature at a time, which then stays in cache.
         is_split = on_cpu and self._by_column and self._order is not None
         runs = spans(features, BLOCK_VALUES // self._starts[-1] if is_split else features)
-        batches = self._batches(BLOCK_VALUES // runs[0].stop if on_cpu else 2**62)
+        values = BLOCK_VALUES * (HEAVY_BLOCKS if self._cost is Cost.HEAVY else 1)
+        batches = self._batches(values // runs[0].stop if on_cpu else 2**62)
 
         def rows_of(batch: int) -> Array:
             return self._rows_of(batches[batch])

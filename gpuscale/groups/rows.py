@@ -15,7 +15,7 @@ from gpuscale.groups.factors import Factors, factorize
 from gpuscale.groups.keys import Keys, key_columns, key_in_row
 from gpuscale.groups.padding import Columns, PaddedGroups
 from gpuscale.inputs.base import Data, InputOptions, is_instance, with_name
-from gpuscale.inputs.dense import Dense
+from gpuscale.inputs.dense import Dense, wait_for
 from gpuscale.inputs.readers import as_table, read
 from gpuscale.inputs.tensors import is_differentiated
 from gpuscale.maps import Map
@@ -121,7 +121,10 @@ class GroupedData(Data):
         data = self._rows.data
         by_group = ByGroup(map, data.n_features, self._rows.in_block(self._groups))
         if not is_differentiated(data.original):
-            return data.apply(by_group, True, check)
+            result = data.apply(by_group, True, check)
+            if not check:
+                wait_for(self._groups)  # Once freed, they may be reused on another stream.
+            return result
         from gpuscale.groups.operators import by_operators
 
         # The backend finds bad values as for any input; torch's operators record the graph.

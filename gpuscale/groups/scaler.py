@@ -18,8 +18,13 @@ from gpuscale.groups.fitting import fit_rows, open_for_fit
 from gpuscale.groups.keys import key_columns
 from gpuscale.groups.rows import KeyedRows
 from gpuscale.inputs.base import is_instance
-from gpuscale.inputs.tensors import is_differentiated, not_compiled
-from gpuscale.private_apis import InvalidParameterError, StrOptions, validate_parameter_constraints
+from gpuscale.inputs.tensors import not_compiled, without_gradient
+from gpuscale.private_apis import (
+    OUTPUT_CONFIG,
+    InvalidParameterError,
+    StrOptions,
+    validate_parameter_constraints,
+)
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.output import frame_library, framer
 from gpuscale.scalers.stored import Stored, Values
@@ -113,11 +118,7 @@ class GroupScaler(Stored, TransformerMixin, BaseEstimator, auto_wrap_output_keys
         fit, opened = self._learn(X, groups)
         result = self._apply(fit, X, groups, False, opened)
         self._adopt(fit)
-        if is_differentiated(result) and self.scaler._learns_from_values():
-            from gpuscale.inputs.torch_tensors import refuse_gradient
-
-            refuse_gradient(result)
-        return result
+        return without_gradient(result) if self.scaler._learns_from_values() else result
 
     @not_compiled
     def inverse_transform(self, X: Any, groups: Any = None) -> Any:
@@ -164,7 +165,7 @@ class GroupScaler(Stored, TransformerMixin, BaseEstimator, auto_wrap_output_keys
     def set_output(self, *, transform: str | None = None) -> Self:
         """Make `transform` give a "pandas" or a "polars" frame, or else its "default"."""
         if transform is not None:
-            self._sklearn_output_config = {"transform": transform}
+            setattr(self, OUTPUT_CONFIG, {"transform": transform})
         return self
 
     def get_metadata_routing(self) -> Any:

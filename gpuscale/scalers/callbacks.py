@@ -8,6 +8,7 @@ from sklearn.callback import CallbackSupportMixin, with_callbacks
 from sklearn.utils.metadata_routing import MetadataRouter, process_routing
 
 from gpuscale.inputs.base import Data
+from gpuscale.private_apis import has_callbacks
 
 
 class CallsBack(CallbackSupportMixin):
@@ -27,7 +28,7 @@ class CallsBack(CallbackSupportMixin):
             )
         else:
             at_begin = at_end = metadata
-        if hasattr(self, "_skl_callbacks"):
+        if has_callbacks(self):
             self._run_task(fit, X.original if isinstance(X, Data) else X, y, at_begin, at_end)
         else:
             fit()  # Setting up a task would be much of a small fit's time.

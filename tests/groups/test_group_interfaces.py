@@ -190,3 +190,26 @@ def test_bad_parameters(scaler, data, cause):
     with pytest.raises(NotFittedError):
         scaler.transform(data)
     assert not hasattr(scaler, "groups_")
+
+
+@pytest.mark.parametrize(
+    "holder", ["array", "frame", "dask", pytest.param("cupy", marks=pytest.mark.cuda)]
+)
+def test_integers_that_float64_merges_within_one_group(holder, request):
+    def fit(times):
+        scaler, keys = gs.GroupScaler(gs.StandardScaler()), [0, 1, 2, 3, 0, 1, 2, 3]
+        if holder == "array":
+            return scaler.fit(np.array(times), groups=keys)
+        if holder == "cupy":
+            return scaler.fit(request.getfixturevalue("cupy").array(times), groups=keys)
+        frame = pd.DataFrame({"t": pd.array([None, *times], "Int64"), "key": [0, *keys]})
+        if holder == "dask":
+            frame = pytest.importorskip("dask.dataframe").from_pandas(frame, npartitions=3)
+        return scaler.set_params(by="key").fit(frame)
+
+    # A small group, a constant one, and one that float64 holds exactly are all fine.
+    start = 2**60
+    times = [1, start + 1, start, start + 1, 2, start + 1, start + 512, start + 10**12]
+    assert fit(times).scaler_for(3).scale_ == pytest.approx(5e11)
+    with pytest.raises(ValueError, match="cannot tell apart in column (0|'t') of group 3"):
+        fit([*times[:-1], start + 3])

@@ -91,7 +91,8 @@ def test_several_columns(tmp_path):
     assert scaler.groups_.tolist() == sorted(set(pairs))
     assert scaler.scaler_for(("b", DAYS[1])).data_max_ == 400
     scaler.save(tmp_path / "scaler.json")
-    for given in (pairs, pl.from_pandas(frame), pd.MultiIndex.from_frame(frame), frame.to_numpy()):
+    others = pd.MultiIndex.from_frame(frame), frame.to_numpy(), frame.to_records(index=False)
+    for given in (pairs, pl.from_pandas(frame), *others):
         assert_array_equal(gs.load(tmp_path / "scaler.json").transform(X, given), Z)
     for unseen in [("b", DAYS[2]), ("b", DAYS[0]), ("c", DAYS[2]), ("b", None)]:
         with pytest.raises(ValueError, match=f"did not see the key \\('{unseen[0]}', "):

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import gpuscale as gs
+from gpuscale.backends.dispatch import backend_for
 from tests.groups.common import SCALERS, fitted_alone, one_by_one, panel, tolerance
 
 each_scaler = pytest.mark.parametrize("scaler", SCALERS.values(), ids=SCALERS)
@@ -124,3 +125,22 @@ def test_device_values_stay_on_the_device(cupy, emulator):
     Z = gs.GroupScaler(gs.RobustScaler()).fit_transform(*there)
     assert sum(c.size for c in emulator.copies if c.from_device and not c.to_device) < 2000
     assert_allclose(Z.get(), one_by_one(gs.RobustScaler(), X, keys), 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("method", ["box-cox", "yeo-johnson"])
+def test_the_last_passes_read_only_the_columns_that_need_them(method, device, monkeypatch):
+    X = np.random.default_rng(0).lognormal(0, 0.5, (8, 600)) - 0.75 * (method == "yeo-johnson")
+    backend, widths = type(backend_for(0 if device == "cuda" else None)), []
+    power_sums = backend.power_sums
+
+    def counted(self, block, probe):
+        widths.append(block.shape[1])
+        return power_sums(self, block, probe)
+
+    monkeypatch.setattr(backend, "power_sums", counted)
+    found = gs.PowerTransformer(method, device=device).fit(X)
+    assert widths[-1] < 150
+    monkeypatch.setattr("gpuscale.stats.power.search._OPEN_SHARE", 0)
+    want = gs.PowerTransformer(method, device=device).fit(X)
+    assert_allclose(found.lambdas_, want.lambdas_, 1e-7, 1e-7)
+    assert_allclose(found.transform(X), want.transform(X), atol=1e-6)

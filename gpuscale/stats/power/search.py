@@ -11,17 +11,18 @@ from functools import partial
 
 import numpy as np
 
+from gpuscale.backends.arrays import beside
 from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.errors import BadColumnError
 from gpuscale.maps import Power
-from gpuscale.sources.base import Source, power_sums_of
+from gpuscale.sources.base import Part, Source, power_sums_of
 from gpuscale.stats.power.bounds import RECOVERED, WELL_SEPARATED, Bounds
 from gpuscale.stats.power.curves import standardized
 from gpuscale.stats.power.likelihood import Likelihood
 from gpuscale.stats.power.outliers import bulk_extrema
 from gpuscale.stats.power.sides import SIGNS, Sides, rates
 from gpuscale.summaries import Extrema, PowerProbe, PowerSums
-from gpuscale.typing import Floats
+from gpuscale.typing import Counts, Floats
 
 SAMPLE_ROWS = 1 << 16
 FEW_VALUES = 1 << 17
@@ -29,6 +30,8 @@ FEW_VALUES = 1 << 17
 
 _SAMPLE_PASSES = 12
 _MOST_PASSES = 60
+_SHORT_COLUMN, _OPEN_SHARE = 1024, 0.25
+"""Up to so many rows, and this share of columns not yet done, a pass copies those out."""
 _SAMPLING_ERRORS = 4.0
 """A step on the sample is good enough when its error is surely within so many standard errors."""
 _SMALL_CORRECTION = 0.3
@@ -43,6 +46,22 @@ Pass = Callable[[PowerProbe], PowerSums]
 
 def _pass_over(source: Source, probe: PowerProbe) -> PowerSums:
     return source.reduce(partial(power_sums_of, probe))
+
+
+def _sums_of_columns(probe: PowerProbe, columns: Counts, part: Part) -> PowerSums:
+    with beside(part.block):
+        return power_sums_of(probe, replace(part, block=part.block[:, columns]))
+
+
+def _pass_over_some(
+    source: Source, earlier: PowerSums, columns: Counts, probe: PowerProbe
+) -> PowerSums:
+    """The earlier sums, in place, with those of some columns taken again."""
+    arrays = {name: row[..., columns] for name, row in vars(probe).items() if np.ndim(row)}
+    found = source.reduce(partial(_sums_of_columns, replace(probe, **arrays), columns))
+    for name, sums in vars(found).items():
+        getattr(earlier, name)[..., columns] = sums
+    return earlier
 
 
 def _pass_with_extremes(sample: Source, extrema: Extrema, probe: PowerProbe) -> PowerSums:
@@ -75,9 +94,11 @@ class Search:
     ceiling: Floats
     """The bounds on lambda, where the search has met them."""
     count: Floats
+    start: Floats
     positions: Floats
+    sums: PowerSums
     likelihood: Likelihood
-    """The last pass's number of values, anchors and series."""
+    """The last pass's number of values, lambdas, anchors, sums and series."""
     step: Floats
     error: Floats
     """The step from the last pass to `lambdas`, and how far from the maximum it may have landed."""
@@ -176,9 +197,12 @@ class Search:
     def _solve(self, source: Source, cheap_pass: Pass | None = None) -> None:
         """Step on all rows until lambda, the mean and the deviation are within tolerance."""
         self.below, self.above = self._unbounded()
+        settled, is_short = None, self.extrema.rows <= _SHORT_COLUMN
         for _ in range(_MOST_PASSES):
-            was_precise = self.precise
-            sound = self._advance(partial(_pass_over, source), self.searched)
+            was_precise, take_pass = self.precise, partial(_pass_over, source)
+            if settled is not None:
+                take_pass = partial(_pass_over_some, source, self.sums, np.flatnonzero(~settled))
+            sound, settled = self._advance(take_pass, self.searched, settled), None
             done = sound & (self.error <= self._lambda_room())
             done &= self.likelihood.moments_error(self.step) <= self.moments_tolerance
             enough = was_precise or sound & self._suits_float32(self.likelihood.cancellation)
@@ -187,6 +211,10 @@ class Search:
                 self.below, self.above = self._unbounded()
             elif (done | ~self.varied).all():
                 return
+            elif is_short and not cheap_pass and was_precise == self.precise:
+                # Among very many short columns, a few always take longer than the others.
+                is_open = self.varied & ~done
+                settled = ~is_open if is_open.mean() <= _OPEN_SHARE else None
             if cheap_pass and (far := self.searched & ~(sound & self._roughly_there())).any():
                 # The sample most likely missed an outlier or a rare sign. This one has them.
                 self._solve_roughly(cheap_pass, far)
@@ -197,14 +225,20 @@ class Search:
             "Give a lambda nearer to 1 in `lambdas`.",
         )
 
-    def _advance(self, take_pass: Pass, chosen: np.ndarray) -> np.ndarray:
-        """One pass, and a step for the chosen columns.
+    def _advance(
+        self, take_pass: Pass, chosen: np.ndarray, settled: np.ndarray | None = None
+    ) -> np.ndarray:
+        """One pass, and a step for the chosen columns. Those `settled` repeat their last step.
 
         Returns the columns whose sums were sound: they neither overflowed nor cancelled.
         """
         sides, start = self.sides, self.lambdas
-        self.positions = sides.anchor_positions(start, self.middle)
-        sums = take_pass(sides.probe(start, self.positions, self.precise))
+        positions = sides.anchor_positions(start, self.middle)
+        if settled is not None:
+            start = np.where(settled, self.start, start)
+            positions = np.where(settled, self.positions, positions)
+        self.start, self.positions = start, positions
+        sums = self.sums = take_pass(sides.probe(start, self.positions, self.precise))
         found = self.likelihood = Likelihood.of(sums, sides, start, self.positions)
         self.count = sums.count.sum(axis=0)
         # The geometric mean anchors the next pass.
