@@ -98,8 +98,8 @@ class Series(_Columns):
     @cached_property
     def is_series(self) -> bool:  # type: ignore[override]
         """False for a pandas row, which has the columns for its index and its label for a name."""
-        index, name = self.table.pandas_index(), self.table.names[0]
-        return index is None or isinstance(name, str | tuple) or index.inferred_type != "string"
+        index = None if isinstance(self.table.names[0], str | tuple) else self.table.pandas_index()
+        return index is None or index.inferred_type != "string"
 
     @property
     def labels(self) -> list[Any] | None:
