@@ -57,10 +57,8 @@ class Kernel:
         occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
         return int(occupancy(self.launch.ptr, threads, shared)) * self.card.processors
 
-    def __call__(
-        self, blocks: int, threads: int, *arguments: Any, shared: int = 0, stream: Any = None
-    ) -> None:
-        self.launch((blocks,), (threads,), arguments, shared, stream)
+    def __call__(self, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+        self.launch((blocks,), (threads,), arguments, shared, None)
 
     def spread(self, threads: int, block: int, *arguments: Any) -> None:
         """Launch enough blocks for that many threads."""
