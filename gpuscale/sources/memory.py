@@ -12,6 +12,7 @@ from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.weighted_quantiles import weighted_quantiles
 from gpuscale.maps import Map
 from gpuscale.sources.base import Op, Part, S, Source, affordable_rows
+from gpuscale.sources.pieces import row_count
 from gpuscale.summaries import Extrema, Levels
 from gpuscale.typing import Counts, Floats
 
@@ -41,8 +42,7 @@ class MemorySource(Source):
         self.part.backend.check(map, self.part.block)
 
     def rows(self) -> int:
-        outer, _, inner = self.part.block.shape
-        return int(outer * inner)
+        return row_count(self.part.block)
 
     def column_groups(self, features: int) -> list[tuple[slice, Source]]:
         block = self.part.block

@@ -58,8 +58,7 @@ class Reservoir:
 def reservoir_of(size: int | None, part: Part) -> Reservoir:
     """A sample of `size` rows with the extrema, or for None only selection's sample."""
     block = part.unweighted_block()
-    is_sparse, features = isinstance(block, SparseBlock), block.shape[1]
-    rows = block.shape[0] if is_sparse else row_count(block)
+    rows, features = row_count(block), block.shape[1]
     if size:
         extrema, capacity, offered = extrema_of(part), affordable_rows(size, features), rows
     else:
@@ -71,6 +70,6 @@ def reservoir_of(size: int | None, part: Part) -> Reservoir:
     tickets = np.cumsum(random.exponential(size=drawn) / (rows - np.arange(drawn)))
     chosen = random.choice(rows, drawn, replace=False)
     sample = move(part.backend.take_rows(block, chosen), None).reshape(drawn, features)
-    stored = block.column_lengths() if is_sparse else np.full(features, rows)
+    stored = block.column_lengths() if isinstance(block, SparseBlock) else np.full(features, rows)
     sample = sample.astype(float_for(sample.dtype), copy=False)
     return Reservoir(rows, stored, extrema, capacity, tickets, (sample,))

@@ -9,9 +9,6 @@ from gpuscale.typing import Floats
 
 
 class SparseSource(MemorySource):
-    def rows(self) -> int:
-        return int(self.part.block.shape[0])
-
     def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
         if self.part.weights is not None:
             raise NotImplementedError("sample_weight is not supported for sparse input.")

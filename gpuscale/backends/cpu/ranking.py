@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 from gpuscale.backends.cpu.guide import Guide
 from gpuscale.backends.cpu.ops import SweepOps
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import Strip
+from gpuscale.backends.cpu.tiles import Strip, take_into
 from gpuscale.maps import NORMAL_LIMIT
 from gpuscale.maps.quantile import blend, normal_score, rank_between
 
@@ -75,11 +75,11 @@ class Ranker:
             guide.starts(x, strip.lay_out(guide.operands), index)
         else:
             index[...], window = strip.lay_out(self.starts), self.width
-        knots, probe = self.knots.ravel(), _OPS.scratch("term", x)
+        knots = self.knots.ravel()
         reached, step = scratch("mask", x.shape, bool), scratch("lost", x.shape, index.dtype)
         while window > 1:
             half = window // 2
-            np.less_equal(_take(knots[half:], _widened(index), probe), x, out=reached)
+            np.less_equal(take_into("term", knots[half:], _widened(index)), x, out=reached)
             step[...] = reached.view(np.uint8)
             index += step if half == 1 else np.multiply(step, half, out=step)
             window -= half
@@ -91,12 +91,12 @@ class Ranker:
         inside = np.maximum(x, ends[0], out=_OPS.scratch("side", x))
         index = self._search(np.minimum(inside, ends[1], out=inside), strip, guided)
         places = _widened(index)
-        lower = _take(self.knots, places, _OPS.scratch("term", x))
-        upper = _take(self.uppers, places, _OPS.scratch("sum", x))
+        lower = take_into("term", self.knots, places)
+        upper = take_into("sum", self.uppers, places)
         index += index
         # x, not `inside`: a value above a constant column has the top rank.
         index += np.greater(x, lower, out=scratch("mask", x.shape, bool)).view(np.uint8)
-        rank = _take(self.ranks, _widened(index), _OPS.scratch("lost", x))
+        rank = take_into("lost", self.ranks, _widened(index))
         last = self.last if self.normal else None
         below, above = rank_between(_OPS, inside, lower, upper, rank, last, self._has_huge_gap)
         return score_of(below, above, self.last, self.normal, out)
@@ -109,11 +109,6 @@ def _widened(index: np.ndarray) -> np.ndarray:
     wide = scratch("operand 0", index.shape, np.intp)
     wide[...] = index
     return wide
-
-
-def _take(table: np.ndarray, places: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """For places that are all in range. "wrap" is then NumPy's fastest mode."""
-    return table.take(places, mode="wrap", out=out)
 
 
 def score_of(

@@ -19,6 +19,7 @@ from gpuscale.backends.cpu.tiles import (
     packed,
     row_spans,
     run_strips,
+    take_into,
 )
 from gpuscale.backends.sorted_columns import sorted_tally
 from gpuscale.selection.tally import Collected, Query, Tally
@@ -103,9 +104,8 @@ def _compare_strip(
         sides = reached.reshape(-1, query.bracket_edges, x.size)[:, middle - 1 : middle + 1]
         index = _odd_positions(sides)
         if x.shape[2] > 1:
-            collected.append(
-                Collected.grouped(_take(owners(x.shape), index, "term"), _take(x, index, "sum"))
-            )
+            found = take_into("term", owners(x.shape), index), take_into("sum", x, index)
+            collected.append(Collected.grouped(*found))
         else:
             collected.append(Collected(np.broadcast_to(owner.flat[0], index.shape), x.take(index)))
     lanes = np.concatenate([lanes, np.broadcast_to(missing, (1, *lanes.shape[1:]))])
@@ -126,13 +126,9 @@ def _odd_positions(masks: np.ndarray) -> np.ndarray:
     (used,) = (words != 0).nonzero()
     if len(used) > 0.6 * len(words):
         return words.view(bool).nonzero()[0]
-    (index,) = _take(words, used, "sum").view(bool).nonzero()
+    (index,) = take_into("sum", words, used).view(bool).nonzero()
     word = np.right_shift(index, 3, out=scratch("term", index.shape, index.dtype))
     used <<= 3
     index &= 7
-    index += _take(used, word, "sum")
+    index += take_into("sum", used, word)
     return index
-
-
-def _take(values: np.ndarray, places: np.ndarray, slot: str) -> np.ndarray:
-    return values.take(places, mode="wrap", out=scratch(slot, places.shape, values.dtype))

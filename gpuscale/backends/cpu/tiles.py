@@ -86,6 +86,11 @@ def take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
     return block[outer, :, inner][..., None]
 
 
+def take_into(slot: str, table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Flat entries, in a scratch array. All places must be in range: "wrap" is the fastest mode."""
+    return table.take(places, mode="wrap", out=scratch(slot, places.shape, table.dtype))
+
+
 def spans(stop: int, most: int) -> list[slice]:
     """The fewest slices of at most that length to cover a range, all of about one length."""
     count = -(-stop // max(most, 1))

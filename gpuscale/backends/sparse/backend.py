@@ -11,7 +11,7 @@ from gpuscale.backends.arrays import move
 from gpuscale.backends.base import Backend
 from gpuscale.backends.sorted_columns import sorted_quantiles, sorted_tally
 from gpuscale.backends.sparse.block import SparseBlock
-from gpuscale.backends.sparse.columns import padded_moments, summable_parts, with_zeros
+from gpuscale.backends.sparse.columns import padded_moments, summable_parts
 from gpuscale.backends.sparse.groups import Padding, similar_lines
 from gpuscale.backends.sparse.mapping import LookupMapper, PointwiseMapper, RowMapper
 from gpuscale.errors import BadColumnError
@@ -112,7 +112,8 @@ class SparseBackend(Backend):
             mean[columns], low[columns] = found.mean, found.mean_low
 
         self.each_group(find, block)
-        moments = with_zeros(Moments(count, mean, low, std), zeros)
+        nothing = np.where(zeros > 0, 0.0, np.nan)
+        moments = Moments(count, mean, low, std).merge(Moments(zeros, nothing, nothing, nothing))
         # Columns that miss nothing agree on their count to the last bit, as dense ones do.
         return replace(moments, count=np.where(has_nan, moments.count, total))
 

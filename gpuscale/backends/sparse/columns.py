@@ -1,6 +1,5 @@
 """Statistics of sparse columns: the stored values as padded rows, the zeros by their number."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from gpuscale.backends.arrays import move
 from gpuscale.floats import two_sum
 from gpuscale.summaries import Moments
-from gpuscale.typing import Array, Floats
+from gpuscale.typing import Array
 
 
 def padded_moments(xp: Any, values: Array, weights: Array) -> Moments:
@@ -37,9 +36,3 @@ def summable_parts(xp: Any, weights: Array) -> Array:
     grid = 2.0 ** np.ceil(np.log2(float(weights.sum())))
     coarse = (weights + grid) - grid
     return xp.stack([coarse, weights - coarse, (weights > 0).astype(np.float64)])
-
-
-def with_zeros(stored: Moments, zeros: Floats) -> Moments:
-    """Moments with the given count or weight of zeros merged in."""
-    nothing = np.where(zeros > 0, 0.0, np.nan)
-    return stored.merge(replace(stored, count=zeros, mean=nothing, mean_low=nothing, std=nothing))

@@ -44,7 +44,7 @@ class HostRowMapper(RowMapper):
 
         def work(run: Run) -> list[Flags]:
             part, entries = block.cut(run)
-            norms = _plain_norms(part, self.map.norm)
+            norms = _unscaled_norms(part, self.map.norm)
             if norms is None:
                 return general(part, out[entries], check)
             np.divide(part.data, part.per_entry(norms), out=out[entries])
@@ -294,7 +294,7 @@ def _some_columns(block: SparseBlock, chosen: np.ndarray) -> SparseBlock:
     )
 
 
-def _plain_norms(block: SparseBlock, norm: str) -> Array | None:
+def _unscaled_norms(block: SparseBlock, norm: str) -> Array | None:
     """Each row's norm, and 1 for zeros; None if a value is not finite or too far from 1."""
     try:
         with np.errstate(over="raise", under="raise"):
