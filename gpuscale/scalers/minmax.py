@@ -191,13 +191,15 @@ class MinMaxScaler(IncrementalScaler):
     def _center_and_scale(self) -> tuple[Floats, Floats, Floats | None]:
         """From the extrema, as `x * scale_ + min_` cancels on a large offset; unless assigned."""
         bottom, span = self._target()
-        slope, intercept = self._vector("scale_"), self._vector("min_")
+        slope = self._vector("scale_")
         if not hasattr(self, "data_min_"):
-            return (bottom - intercept) / slope, span / slope, None
+            return (bottom - self._vector("min_")) / slope, span / slope, None
         low = self._vector("data_min_")
         scale, shrunk = span_between(low, self._vector("data_max_"), constant=slope == span)
         fitted_slope, fitted_intercept = self._line(low, scale, shrunk)
+        intercept = getattr(self, "min_", None)
         if not (has_bits_of(slope, fitted_slope) and has_bits_of(intercept, fitted_intercept)):
+            intercept = self._vector("min_")
             assigned = ~(same(slope, fitted_slope) & same(intercept, fitted_intercept))
             low[assigned] = ((bottom - intercept) / slope)[assigned]
             scale[assigned] = span / slope[assigned]

@@ -8,7 +8,9 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuscale as gs
+from gpuscale.backends.cpu.backend import CpuBackend
 from gpuscale.backends.sparse import host
+from gpuscale.backends.sparse.block import SparseBlock
 from tests.sparse.samples import ZERO_KEEPING, assert_matches, case_id, messy, table
 
 each_layout = pytest.mark.parametrize("container", [sp.csr_array, sp.csc_array])
@@ -139,3 +141,19 @@ def test_duplicates_are_found_at_any_width(width, index):
             ([3.0, 4, 1, 2, 2], np.array([2, 0, 2, 0, last], index), indptr), (2, width)
         )
         assert_allclose(gs.normalize(X).data, want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_extrema_of_a_nearly_empty_matrix(dtype):
+    width, columns = 2 * host.ENTRIES, [5, 70_000, 200_000]
+    X = sp.lil_array((3, width), dtype=dtype)
+    X[:, columns] = [[2, 0, np.nan], [3, -8, 0], [4, 0, 1]]
+    X, want = X.tocsr(), np.zeros((2, width))
+    want[:, columns] = [[2, -8, 0], [4, 0, 1]]
+    block = SparseBlock(np, X.data, X.indices, X.indptr, X.shape, by_rows=True)
+    found = host.HostSparseBackend(CpuBackend()).extrema(block)
+    np.testing.assert_array_equal([found.minimum, found.maximum], want)
+    assert np.flatnonzero(found.has_nan).tolist() == [200_000]
+    X[1, 70_000] = np.inf
+    with pytest.raises(ValueError, match="70000"):
+        gs.MaxAbsScaler().fit(X)

@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 from gpuscale.backends.cpu.guide import Guide
 from gpuscale.backends.cpu.ops import SweepOps
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import Strip, take_into
+from gpuscale.backends.cpu.tiles import LANES, Strip, take_into
 from gpuscale.maps import NORMAL_LIMIT
 from gpuscale.maps.quantile import blend, normal_score, rank_between
 
@@ -69,7 +69,9 @@ class Ranker:
         if x.size * self.width <= FEW_COMPARISONS:
             passed = self.knots[:, None, 1:] <= x[..., None]
             return np.asarray(passed.argmin(axis=-1) + self.starts[:, None], np.intp)
-        index = scratch("operand 1", x.shape, self.starts.dtype)
+        index = scratch(
+            "operand 1", x.shape, self.starts.dtype if guided or x.size > LANES else np.intp
+        )
         if guided:
             guide, window = self._guide, self._guide.window
             guide.starts(x, strip.lay_out(guide.operands), index)
