@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bench.cases import FEATURES, Case, grid, table, variants
 from bench.data import Input
 from bench.figures import MILLISECONDS, PEERS, Figure, Measurement, Table, speedups
-from bench.scalers import BOUNDED, MAIN, ONE_OF_EACH_COST, POWER, QUANTILE, is_available
+from bench.scalers import BOUNDED, MAIN, ONE_OF_EACH_COST, ONE_PASS, POWER, QUANTILE, is_available
 from bench.suite import FIRST, LAST, Suite
 from bench.vectors import AVX512
 
@@ -65,7 +65,9 @@ def bounded(nbytes: float, _full: bool) -> Iterator[Case]:
 
 def shapes(nbytes: float, full: bool) -> Iterator[Case]:
     widths = FEATURES if full else (1, 3, 127, 1000, 20_000)
-    return (Case(source, ONCE, PAIR) for source in grid(nbytes / 8, widths, "host"))
+    yield from (Case(source, ONCE, PAIR) for source in grid(nbytes / 8, widths, "host"))
+    # With so few rows, the work on each feature's statistics outweighs that on the values.
+    yield Case(table(nbytes / 16, 100_000), ONCE, PAIR, ONE_PASS)
 
 
 def other_values(nbytes: float, full: bool) -> Iterator[Case]:

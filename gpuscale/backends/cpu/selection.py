@@ -55,7 +55,8 @@ def select_by_sorting(
             result[:, features][:, some] = sorted_quantiles(ascending[some], levels)
         ends = ascending[:, :: max(ascending.shape[1] - 1, 1)]
         if np.count_nonzero(np.isnan(ends)):
-            ends = ends[:, 0], ascending[np.arange(len(ends)), count_present(ascending) - 1]
+            last = count_present(ascending)[:, None] - 1
+            ends = np.take_along_axis(ascending, last * [0, 1], axis=1)
         return bool(np.count_nonzero(np.isinf(ends)))
 
     if any(visit_sorted(pick, block, center, ranked_dtype(block, center), budget)):

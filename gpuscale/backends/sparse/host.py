@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial, reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -119,8 +119,10 @@ def _of_used_columns(summarise: Callable[[SparseBlock], S], block: SparseBlock) 
         wide[columns] = vector[:-1]
         return wide
 
-    vectors = {name: each for name, each in vars(found).items() if isinstance(each, np.ndarray)}
-    return replace(found, **{name: widened(vector) for name, vector in vectors.items()})
+    fields: dict[str, Any] = {
+        name: widened(each) for name, each in vars(found).items() if isinstance(each, np.ndarray)
+    }
+    return replace(found, **fields)
 
 
 def _extrema(block: SparseBlock) -> Extrema:
@@ -142,7 +144,8 @@ def _extrema(block: SparseBlock) -> Extrema:
 
     depth, height, has_nan = _over_columns(reach, np.maximum, block, _column_runs(block))
     if not all_gaps:
-        depth, height = np.maximum([depth, height], np.where(gaps, 0.0, -np.inf))
+        floor = np.where(gaps, 0.0, -np.inf)
+        depth, height = np.maximum(depth, floor), np.maximum(height, floor)
         empty = -depth > height
         depth[empty] = height[empty] = np.nan
     # Adding to zero turns -0.0 into 0.0, and widens to float64.
