@@ -43,6 +43,7 @@ class LookupMapper(TiledMapper):
     def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
         if isinstance(self.map, RaggedQuantile):
             return _LookupStrip(partial(self._look_up_in_groups, strip), check)
+        look_up: Callable[..., object]
         if self.map.inverse:
             normal = self.map.normal
             look_up = partial(ranking.values_at, self._quantiles, strip, normal, self._limit)

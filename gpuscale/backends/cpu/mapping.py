@@ -9,7 +9,7 @@ from ml_dtypes import finfo
 
 from gpuscale.backends.base import Flags, Mapper
 from gpuscale.backends.cpu.scratch import scratch
-from gpuscale.backends.cpu.tiles import SMALL, Cut, Strip, arrange, packed, run_strips
+from gpuscale.backends.cpu.tiles import LARGE_TILE, Cut, Strip, arrange, packed, run_strips
 
 
 class StripMap(ABC):
@@ -46,8 +46,9 @@ class TiledMapper(Mapper):
             blocks.append(np.broadcast_to(groups, block.shape))
         blocks = arrange(*blocks)
         work = partial(self._map_strip, blocks, out is not None, check)
-        # With groups, each parameter is gathered into an array of a tile's size.
-        cut = self._cut(blocks[0]) if groups is None else SMALL
+        cut = self._cut(blocks[0])
+        if groups is not None:  # Each parameter is then gathered into an array of a tile's size.
+            cut = Cut(min(cut.values, LARGE_TILE))
         flags = reduce(or_, set[Flags]().union(*run_strips(work, blocks[0], cut)))
         return flags if check else Flags.NONE
 

@@ -56,7 +56,7 @@ def select_by_sorting(
         ends = ascending[:, :: max(ascending.shape[1] - 1, 1)]
         if np.count_nonzero(np.isnan(ends)):
             last = count_present(ascending)[:, None] - 1
-            ends = np.take_along_axis(ascending, last * [0, 1], axis=1)
+            ends = np.take_along_axis(ascending, np.hstack([0 * last, last]), axis=1)
         return bool(np.count_nonzero(np.isinf(ends)))
 
     if any(visit_sorted(pick, block, center, ranked_dtype(block, center), budget)):
