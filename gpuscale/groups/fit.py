@@ -49,7 +49,7 @@ class GroupFit:
         if example.columns is not None:
             example.columns = list(data.options.columns)
         fitted = example._replace_features(data) | {"backend_": backend}
-        example._adopt(table.attributes(0) | fitted, None)
+        example._adopt(table.attributes(0, example) | fitted, None)
         return cls(keys, table, example)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class GroupFit:
 
     def scaler(self, group: int) -> Scaler:
         scaler = copy.deepcopy(self.example)
-        scaler._adopt(self.table.attributes(group), None)
+        scaler._adopt(self.table.attributes(group, scaler), None)
         return scaler
 
     def groups_of(self, columns: Sequence[Factors], allows_unseen: bool) -> Array:

@@ -1,7 +1,7 @@
 """The keys of a fit, in order, and finding other rows' keys among them."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Sequence, Set, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -22,10 +22,10 @@ def key_columns(groups: Any) -> list[Any]:
         return [groups[name] for name in groups.dtype.names]
     if table := as_table(groups):
         return [table.series(place) for place in range(len(table.names))]
-    if hasattr(groups, "__dask_graph__") or isinstance(groups, str | bytes | set):
-        shape = ()
-    else:
-        shape = getattr(groups, "shape", (len(groups),) if hasattr(groups, "__len__") else ())
+    shape: tuple[int, ...] = ()
+    if isinstance(groups, Sized) and not isinstance(groups, str | bytes | Set):
+        is_lazy = hasattr(type(groups), "__dask_graph__") and not hasattr(groups, "coords")
+        shape = () if is_lazy else groups.shape if hasattr(groups, "shape") else (len(groups),)
     if len(shape) == 2:
         return [groups[:, place] for place in range(shape[1])]
     if len(shape) != 1:

@@ -32,8 +32,12 @@ class Fitter:
 
     def fit_columns(self, columns: Columns) -> Piece:
         source, scaler = columns.source(), self.scaler
-        if isinstance(scaler, QuantileTransformer) and scaler.method == "linear":
-            levels = np.minimum(columns.lengths, scaler.n_quantiles)
+        if isinstance(scaler, QuantileTransformer):
+            needed = columns.lengths
+            if scaler.method != "linear":
+                # It keeps all its levels. Those of a lone row are equal, and two do what they do.
+                needed = np.where(needed == 1, 2, scaler.n_quantiles)
+            levels = np.minimum(needed, scaler.n_quantiles)
             if levels.min() < scaler.n_quantiles:
                 source.extrema()  # Refuses infinity.
                 fitted = {"quantiles_": _short_quantiles(columns, levels), "n_quantiles_": levels}
@@ -44,7 +48,7 @@ class Fitter:
         """The source holds these columns, whose groups have so many rows."""
         scaler, epsilon = copy.copy(self.scaler), self.epsilon
         for name in scaler._per_feature:
-            if np.ndim(vars(scaler).get(name)):
+            if np.ndim(vars(scaler).get(name, 0)):
                 each = one_for_each(scaler, name, self.features)
                 setattr(scaler, name, each[numbers % self.features])
         if isinstance(scaler, QuantileTransformer):

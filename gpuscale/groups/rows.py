@@ -97,7 +97,7 @@ def naming_groups(data: Data, keys: Keys) -> Iterator[None]:
         group, feature = divmod(int(error.column), data.n_features)
         named = with_name(error.named(feature), data)
         if group < len(keys):
-            named = BadGroupError(*named.args, group=key_in_row(keys.columns, group))
+            named = BadGroupError(**vars(named), group=key_in_row(keys.columns, group))
         raise named from None
 
 

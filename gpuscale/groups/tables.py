@@ -30,7 +30,7 @@ class WideTable:
     def map(self, _example: Scaler) -> Map:
         return self.scaler._build_map()
 
-    def attributes(self, group: int) -> dict[str, Any]:
+    def attributes(self, group: int, _example: Scaler) -> dict[str, Any]:
         chosen = self.scaler.select(range(group * self.features, (group + 1) * self.features))
         parameters = chosen.get_params(deep=False)
         fitted = {name: value for name, value in vars(chosen).items() if name not in parameters}
@@ -74,9 +74,12 @@ class RaggedTable:
         normal = example.output_distribution == "normal"
         return RaggedQuantile(self.quantiles, normal, levels=self.levels)
 
-    def attributes(self, group: int) -> dict[str, Any]:
+    def attributes(self, group: int, example: Any) -> dict[str, Any]:
         start, count = self.starts[group], int(self.levels[group])
         quantiles = self.quantiles[start : start + count].copy()
+        if example.method != "linear" and count < example.n_quantiles:  # A lone row's.
+            count = example.n_quantiles
+            quantiles = quantiles[:1].repeat(count, axis=0)
         quantiles.flags.writeable = False
         references = np.linspace(0, 1, count)
         return {"quantiles_": quantiles, "n_quantiles_": count, "references_": references}

@@ -77,6 +77,11 @@ def test_keys_match_across_containers_and_files(containers, tmp_path):
             assert_array_equal(loaded.transform(X, given), Z)
 
 
+def test_an_xarray_coordinate_serves_as_keys():
+    data = pytest.importorskip("xarray").DataArray(X, {"shop": ("row", ORDER)}, ["row"])
+    assert_array_equal(gs.GroupScaler(gs.MinMaxScaler()).fit_transform(data, groups=data.shop), Z)
+
+
 def test_many_scattered_integers():
     keys = np.random.default_rng(0).integers(-(2**62), 2**62, 5000).repeat(2)
     scaler = gs.GroupScaler(gs.MinMaxScaler())

@@ -99,9 +99,12 @@ def test_a_forecast_of_one_feature_is_inverted_in_its_own_shape():
     assert_allclose(grouped.inverse_transform(forecast, ["b", "a"]), [[100, 200, 300], [10, 20, 1]])
 
 
-def test_quantile_tables_follow_the_rows():
+@pytest.mark.parametrize("method", ["linear", "averaged_inverted_cdf"])
+def test_quantile_tables_follow_the_rows(method):
     keys = np.r_[np.arange(20_000), np.full(5000, -1)]
-    grouped = gs.GroupScaler(gs.QuantileTransformer()).fit(np.arange(25_000.0), groups=keys)
+    grouped = gs.GroupScaler(gs.QuantileTransformer(method=method)).fit(
+        np.arange(25_000.0), groups=keys
+    )
     assert grouped._fit.table.quantiles.size == 2 * 20_000 + 1000
 
 
