@@ -58,8 +58,9 @@ class PointwiseMapper(TiledMapper):
         groups: np.ndarray | None = None,
     ) -> Flags:
         size, features = block.size, block.shape[1]
+        most = DIRECT_VALUES if groups is None else LARGE_TILE
         is_one_tile = size <= LANES or (
-            size <= DIRECT_VALUES and not 1 < features < DIRECT_RUN and block.flags.c_contiguous
+            size <= most and not 1 < features < DIRECT_RUN and block.flags.c_contiguous
         )
         if not is_one_tile:
             return super().__call__(block, out, check, groups)

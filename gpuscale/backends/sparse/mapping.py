@@ -64,10 +64,12 @@ class PointwiseMapper(SparseMapper):
             part, entries = block.cut(run)
             return work(entries, part.per_entry(block.xp.arange(*run)))
 
+        # The CPU's threads would queue for the GIL between such brief steps on fewer entries.
+        most = self.backend.entries * (2 if block.xp is np else 1)
         if not block.by_rows:
             # With room for the line that ends a run, which then mostly stays within one tile.
-            return self.backend.each(of_columns, block.runs(self.backend.entries * 7 // 8))
-        pieces = spans(len(block.data), self.backend.entries)
+            return self.backend.each(of_columns, block.runs(most * 7 // 8))
+        pieces = spans(len(block.data), most)
         return self.backend.each(lambda entries: work(entries, block.indices[entries]), pieces)
 
 
