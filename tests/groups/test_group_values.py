@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import gpuscale as gs
+from gpuscale.backends.arrays import move
 from gpuscale.backends.dispatch import backend_for
 from tests.groups.common import SCALERS, fitted_alone, one_by_one, panel, tolerance
 
@@ -147,3 +148,15 @@ def test_the_last_passes_read_only_the_columns_that_need_them(method, device, mo
     want = gs.PowerTransformer(method, device=device).fit(X)
     assert_allclose(found.lambdas_, want.lambdas_, 1e-7, 1e-7)
     assert_allclose(found.transform(X), want.transform(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["standard", "quantile"])
+def test_another_gpu_and_stream(name, cupy, two_devices, watcher):
+    X, keys = panel()
+    with cupy.cuda.Device(1):
+        there, their_keys = cupy.asarray(X), cupy.asarray(np.c_[keys, keys % 2])
+    with cupy.cuda.Stream(non_blocking=True):
+        for groups in (their_keys, keys, cupy.asarray(keys)):
+            Z = gs.GroupScaler(SCALERS[name], unseen="global").fit_transform(there, groups=groups)
+            assert Z.device.id == 1
+            assert_allclose(move(Z, None), one_by_one(SCALERS[name], X, keys), atol=1e-11)
