@@ -95,3 +95,11 @@ def test_a_forked_child_gets_threads_of_its_own():
 def test_work_goes_on_while_the_interpreter_exits():
     late = "import atexit; atexit.register(lambda: print(threads.run(abs, [-1, -2])))"
     assert output_of("-c", POOL_IN_USE + late).strip() == "[1, 2]"
+
+
+def test_a_nested_call_wakes_no_thread_while_the_outer_one_has_work_left(monkeypatch):
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    submit, submitted = threads._pool().submit, []
+    monkeypatch.setattr(threads._pool(), "submit", lambda work: submitted.append(0) or submit(work))
+    assert threads.run(lambda item: sum(threads.run(abs, [item, -item])), range(50))[-1] == 98
+    assert len(submitted) <= 3  # The outer call's helper, and one for each thread's last item.

@@ -1,8 +1,9 @@
 """One pool of threads for all passes. NumPy releases the GIL while it works on a tile."""
 
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -18,6 +19,14 @@ MOST_THREADS = 8
 
 _BUFFER_SIZE = 1024
 """NumPy copies rows shorter than its buffer into it, which costs more than it saves here."""
+
+
+class _Outer(threading.local):
+    waiting: Collection[Any] = ()
+    """What is left of the call that this thread works for. It keeps the other threads busy."""
+
+
+_outer = _Outer()
 
 
 def thread_count() -> int:
@@ -43,7 +52,7 @@ def run(function: Callable[[T], R], items: Sequence[T], alone: bool = False) -> 
 
     The caller's thread takes part, so calls may nest. `alone` leaves all the work to it.
     """
-    if alone or len(items) == 1:
+    if alone or len(items) == 1 or _outer.waiting:
         with np.errstate(all="ignore"):
             return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
@@ -52,6 +61,7 @@ def run(function: Callable[[T], R], items: Sequence[T], alone: bool = False) -> 
     def work() -> None:
         with np.errstate(all="ignore"):
             np.setbufsize(_BUFFER_SIZE)  # errstate restores it
+            _outer.waiting = waiting
             try:
                 while task := _next(waiting):
                     results[task[0]] = function(task[1])
