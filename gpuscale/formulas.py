@@ -46,6 +46,9 @@ class Ops:
     def expm1(self, t: Array, out: Array = None) -> Array:
         return self.xp.expm1(t, out=out)
 
+    rough_log1p, rough_expm1 = log1p, expm1
+    """The same, for a result that may be off by a rounding of 1 where that is quicker."""
+
     def with_sign_of(self, size: Array, signed: Array, out: Array = None) -> Array:
         """`copysign`, for sizes that are not negative."""
         return self.xp.copysign(size, signed, out=out)

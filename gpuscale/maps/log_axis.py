@@ -64,14 +64,18 @@ class LogAxis(NamedTuple):
 
         return ops.choose(abs(self.offset) < abs(self.anchor), from_offset, from_anchor)
 
-    def steps(self, precision: np.dtype[Any], inverse: bool) -> list[Step]:
-        """`to_logs` or `from_logs` for a quick form, from an axis in float64."""
+    def steps(self, precision: np.dtype[Any], inverse: bool, rough: bool = False) -> list[Step]:
+        """`to_logs` or `from_logs` for a quick form, from an axis in float64.
+
+        With `rough`, u and the ratio may be off by a rounding of 1, however near the anchor.
+        """
+        log1p, expm1 = ("rough_log1p", "rough_expm1") if rough else ("log1p", "expm1")
         offset, offset_low = split(self.offset, self.offset_low, precision)
         anchor, anchor_low = split(self.anchor, self.anchor_low, precision)
         base = 1.0 if self.base is None else self.base
         if not inverse:
             if self.base is None and np.all(self.offset >= 1):
-                return [("subtract", anchor), ("subtract", anchor_low), ("log1p",)]
+                return [("subtract", anchor), ("subtract", anchor_low), (log1p,)]
             if self.base is None and np.all(abs(self.offset) < 1):
                 return [("add", offset), ("add", offset_low), ("log",)]
             return [(_log_ratio, offset, offset_low, anchor, anchor_low, base)]
@@ -79,7 +83,7 @@ class LogAxis(NamedTuple):
         from_offset = abs(offset) < abs(anchor)
         growth: list[Step] = [(_exp_or_expm1, from_offset * base, ~from_offset * base)]
         if from_offset.all() or not from_offset.any():
-            growth = [("exp" if from_offset.all() else "expm1",), ("multiply", base)]
+            growth = [("exp" if from_offset.all() else expm1,), ("multiply", base)]
         low = np.where(from_offset, -offset_low, anchor_low)
         return [*growth, ("add", low), ("add", np.where(from_offset, -offset, anchor))]
 

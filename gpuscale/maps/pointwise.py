@@ -110,9 +110,7 @@ class Pointwise(Map):
             ops, z = Ops(np), form.pinned.output
             z = ops.clip(z, *self.clip) if self.clip else _soft_clip(ops, z, self.soft_clip)
             form = replace(form, pinned=form.pinned._replace(output=z))
-        return replace(
-            form, steps=[*form.steps, bound], is_total=form.is_total and not self.soft_clip
-        )
+        return replace(form, steps=[*form.steps, bound])
 
 
 def _after_undoing_soft_clip(form: QuickForm, bound: float, source: str) -> QuickForm:

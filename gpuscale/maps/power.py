@@ -65,7 +65,7 @@ class Power(Pointwise):
         reached = ~(abs(self.bias) > 1e6) | (self.sides == 1)
         arrays = (each[reached] for each in (self.anchor, self.rate, self.gain, self.bias))
         # Assigned lambdas can leave a large bias, which cancels on the side where z crosses zero.
-        crosses_zero = (self.gain * self.at_zero <= 0) | (self.sides == 1)
+        crosses_zero = (np.sign(self.gain) != np.sign(self.at_zero)) | (self.sides == 1)
         cancels = np.any(crosses_zero & (abs(self.bias) > MOST_MAGNIFICATION))
         return not (self.steep or cancels) and is_moderate(self.offset, *arrays)
 
@@ -134,7 +134,9 @@ class Power(Pointwise):
         if slack is not None:
             error = error + slack * abs(rate / gain)
         if ops.may_hold(near_end := (power <= error) & ~is_zero):
-            end = _end_of_curve(ops, table, pick, rate, zeros - (0 if pick else axis.offset))
+            end = _end_of_curve(
+                ops, table, pick, rate, zeros - (axis.offset if pick is None else 0)
+            )
             at_end = near_end & ((power <= 0) | ((rate < 0) & (a > end)))
             a = ops.xp.where(at_end, end, a)
             a = ops.refuse(at_end & ((power < -error) | ops.xp.isnan(end)), a)

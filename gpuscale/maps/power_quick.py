@@ -21,6 +21,8 @@ LARGEST_AT_ZERO = 1e299
 """From here on, the fit may have cut `at_zero` short of overflowing."""
 _NEAR_BIAS = 3.0
 """Up to this many gains, the rounding of a bias counts against the budget and costs no sweep."""
+_ROUGH_FACTOR = 12.0
+"""An error of two float32 roundings of 1, times this, is a third of the tolerance."""
 _SIGNS = np.array([[1.0], [-1.0]])
 
 
@@ -104,8 +106,9 @@ def _forward(
 ) -> tuple[list[Step], Floats, Floats]:
     """The steps, and each side's range of x in which rate * u is small enough."""
     axis, rate, height, bias = curve
-    steps = axis.steps(precision, inverse=False)
-    steps += [("multiply", rate), ("expm1",), ("multiply", height), ("add", bias)]
+    steps = axis.steps(precision, inverse=False, rough=_can_be_rough(curve, height * rate))
+    expm1 = "rough_expm1" if _can_be_rough(curve, height) else "expm1"
+    steps += [("multiply", rate), (expm1,), ("multiply", height), ("add", bias)]
     exponent = np.minimum(budget.exponent, _log_headroom(height, precision))
     # Only the end at which the power grows is limited by it. At the other the curve levels off.
     growing = np.minimum(exponent / abs(rate), budget.log)
@@ -127,7 +130,9 @@ def _inverse(
     """
     axis, rate, height, bias = curve
     steps: list[Step] = [("subtract", bias), ("subtract", _low_bias(curve, precision))]
-    steps += [("divide", height), ("log1p",), ("divide", rate), *axis.steps(precision, True)]
+    log1p = "rough_log1p" if _can_be_rough(curve, height, 1 / rate) else "log1p"
+    steps += [("divide", height), (log1p,), ("divide", rate)]
+    steps += axis.steps(precision, inverse=True, rough=_can_be_rough(curve, height * rate))
     if len(rate) == 2:
         steps += [("abs",), ("multiply", _SIGNS * np.ones_like(rate))]
     base = 1.0 if axis.base is None else axis.base
@@ -140,6 +145,14 @@ def _inverse(
     # Where the whole curve spans a few roundings of z, rounding an end could take it off the curve.
     margin = float(np.finfo(precision).eps) * abs(bias)
     return steps, ends[0] + margin, ends[1] - margin
+
+
+def _can_be_rough(curve: _Curve, *factors: Floats) -> bool:
+    """Whether a step may be off by a rounding of 1, which these factors then magnify.
+
+    Without standardising there is no bias, and small values must keep their own digits.
+    """
+    return bool(curve.bias.any() and np.max(np.abs(factors)) <= _ROUGH_FACTOR)
 
 
 def _low_bias(curve: _Curve, precision: np.dtype[Any]) -> Floats:

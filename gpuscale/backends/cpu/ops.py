@@ -104,6 +104,16 @@ class SweepOps(NumpyOps):
         half = np.multiply(t, 0.5, out=out)
         return np.multiply(np.tanh(half, out=out), factor, out=out)
 
+    def rough_log1p(self, t: Array, out: Array = None) -> Array:
+        if t.dtype != np.float32 or _is_vectorised("log1p"):
+            return np.log1p(t, out=out)
+        return np.log(np.add(t, 1, out=out), out=out)
+
+    def rough_expm1(self, t: Array, out: Array = None) -> Array:
+        if t.dtype != np.float32 or _is_vectorised("expm1"):
+            return np.expm1(t, out=out)
+        return np.subtract(np.exp(t, out=out), 1, out=out)
+
     def asinh(self, t: Array, out: Array) -> Array:
         """For t whose square is finite."""
         if _is_vectorised("arcsinh"):
