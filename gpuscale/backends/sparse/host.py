@@ -172,7 +172,7 @@ def has_duplicates(block: SparseBlock) -> bool:
     # Each run clears all the marks, which must not cost more than setting them.
     if width > min(MARKED_WIDTH, 16 * len(block.data)):
         return any(threads.run(by_sorting, block.runs(ENTRIES // 4)))
-    return any(threads.run(by_marks, block.runs(max(ENTRIES, width // 4))))
+    return any(threads.run(by_marks, block.runs(max(2 * ENTRIES, width // 4))))
 
 
 def _column_runs(block: SparseBlock, most_lines: int | None = None) -> list[Run]:
