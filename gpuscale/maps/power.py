@@ -79,10 +79,11 @@ class Power(Pointwise):
     def for_widened(self, dtypes: Sequence[np.dtype[Any]]) -> Self:
         if not self.inverse:
             return self
-        at_zero = zip(self._image_of_zero()[:, None], dtypes, strict=True)
+        # With groups, the map has a run of these columns for each.
+        at_zero = zip(self._image_of_zero().reshape(-1, len(dtypes)).T, dtypes, strict=True)
         with np.errstate(over="ignore"):
-            rounded = [Ops(np).rounded(value, dtype.name) for value, dtype in at_zero]
-        return replace(self, rounded_zero=np.concatenate(rounded))
+            rounded = [Ops(np).rounded(row, dtype.name) for row, dtype in at_zero]
+        return replace(self, rounded_zero=np.array(rounded).T.ravel())
 
     def rows(self) -> dict[str, Floats]:
         """NaN is kept out, since a checkpoint that holds one does not equal itself."""
