@@ -57,6 +57,10 @@ class Asinh(Pointwise):
         x = far(root * (cofactor * 0.5) * root, near)
         return pick(-x, x)
 
+    def slope_at(self, ops: Ops, x: Array, table: Table) -> Array:
+        cofactor = table["cofactor"]
+        return ops.xp.cosh(x) * cofactor if self.inverse else 1 / ops.xp.hypot(x, cofactor)
+
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         largest = float(np.finfo(precision).max) / 4
         if self.inverse:

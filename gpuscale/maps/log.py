@@ -48,6 +48,13 @@ class Log(Pointwise):
         at_zero, width = _zero_band(ops, table["offset"], gain, source)
         return ops.pin(abs(z - at_zero) <= width, ops.xp.zeros_like(x), x)
 
+    def slope_at(self, ops: Ops, x: Array, table: Table) -> Array:
+        gain = table["gain"]
+        if self.inverse:
+            return ops.xp.exp(x / gain) / gain
+        value = (x + table["offset"]) + table["offset_low"]
+        return gain / ops.xp.where(value > 0, value, np.inf)
+
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         axis = LogAxis(self.offset, self.offset_low, *unit_anchor(self.offset, self.offset_low))
         steps = axis.steps(precision, self.inverse)
@@ -65,7 +72,8 @@ class Log(Pointwise):
         if np.any((self.offset > 0) & (self.offset < 1)):
             at_zero, width = _zero_band(Ops(np), self.offset, self.gain, source)
             pin = Pin(at_zero, 0.0, width)
-        return QuickForm([("multiply", factor), *steps], -reach, reach, pinned=pin)
+        is_expm1 = factor == 1 and self.keeps_zeros()
+        return QuickForm([("multiply", factor), *steps], -reach, reach, is_expm1, pinned=pin)
 
 
 def _zero_band(ops: Ops, offset: Array, gain: Any, source: str) -> tuple[Array, Array]:

@@ -51,6 +51,13 @@ class Pointwise(Map):
         """`source` names the dtype that z was stored in, and `slack` is its further error."""
         raise NotImplementedError
 
+    def slope_at(self, ops: Ops, x: Array, table: Table) -> Array:
+        """A curve's derivative at float64 x, in the map's direction and without its bounds.
+
+        It is zero outside the domain. A straight map gives its `slope` instead.
+        """
+        raise NotImplementedError
+
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         raise NotImplementedError
 

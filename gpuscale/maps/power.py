@@ -146,6 +146,27 @@ class Power(Pointwise):
             a = pick(-a, a)
         return ops.pin(is_zero, zeros, a)
 
+    def slope_at(self, ops: Ops, x: Array, table: Table) -> Array:
+        xp, offset, low = ops.xp, table["offset"], table["offset_low"]
+        pick = ops.picker(x < (table["at_zero"] if self.inverse else 0))
+        anchor, anchor_low, rate, gain, bias = (
+            table[name][0] if self.sides == 1 else pick(table[name][1], table[name][0])
+            for name in ("anchor", "anchor_low", "rate", "gain", "bias")
+        )
+        base = (anchor + offset) + (anchor_low + low)
+        # Side 1 has a negative gain and a = -x, so the two signs cancel.
+        at_anchor = abs(gain) / base
+        if self.inverse:
+            w = (x - bias) / gain
+            inside = w * rate > -1
+            u = _over_rate(ops, xp.log1p, xp.where(inside, w, 0.0), rate)
+            return xp.exp(u * (1 - rate)) / at_anchor * inside
+        a = x if self.sides == 1 else pick(-x, x)
+        ratio, excess = ((a + offset) + low) / base, ((a - anchor) - anchor_low) / base
+        inside = ratio > 0
+        u = xp.where(ratio > 0.5, xp.log1p(excess.clip(-0.5)), xp.log(xp.where(inside, ratio, 1.0)))
+        return xp.exp(u * (rate - 1)) * at_anchor * inside
+
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         at_zero = self._image_of_zero()
         return quick_form(self, at_zero, Ops(np).rounded(at_zero, source), precision)
