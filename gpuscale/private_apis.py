@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from scipy.sparse._sparsetools import csr_count_blocks
+from scipy.sparse._sparsetools import csr_count_blocks, csr_matmat_maxnnz
 from sklearn.utils._param_validation import (
     Interval,
     InvalidParameterError,
@@ -17,6 +17,7 @@ __all__ = [
     "Options",
     "StrOptions",
     "csr_count_blocks",
+    "csr_matmat_maxnnz",
     "validate_parameter_constraints",
 ]
 

@@ -157,3 +157,12 @@ def test_extrema_of_a_nearly_empty_matrix(dtype):
     X[1, 70_000] = np.inf
     with pytest.raises(ValueError, match="70000"):
         gs.MaxAbsScaler().fit(X)
+
+
+@pytest.mark.parametrize("width", [host.PRODUCT_WIDTH, host.PRODUCT_WIDTH + 1])
+def test_one_duplicate_is_found_among_many_entries(width):
+    indices = np.tile(width - 1 - np.arange(100), 100)
+    block = SparseBlock(np, np.ones(10_000), indices, np.arange(101) * 100, (100, width), True)
+    assert not host.has_duplicates(block)
+    indices[-1] = width - 1
+    assert host.has_duplicates(block)

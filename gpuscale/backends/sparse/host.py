@@ -21,7 +21,7 @@ from gpuscale.backends.sparse.block import Run, SparseBlock
 from gpuscale.backends.sparse.mapping import RowMapper
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
-from gpuscale.private_apis import csr_count_blocks
+from gpuscale.private_apis import csr_count_blocks, csr_matmat_maxnnz
 from gpuscale.summaries import Extrema, Moments
 from gpuscale.typing import Array, Counts, Floats
 
@@ -34,6 +34,8 @@ SUMMED_ROWS = 1 << 13
 STRIPES = 8
 """Runs of rows are merged in up to this many fixed stripes, so the thread count changes no bit."""
 PROBED_ROWS = 8
+PRODUCT_WIDTH = 1 << 16
+"""Up to this length, the product's three lookups for an entry beat the blocks' one division."""
 MARKED_WIDTH = 1 << 22
 """Up to this length, a mark for each position in a line stays in the last cache."""
 
@@ -158,9 +160,14 @@ def has_duplicates(block: SparseBlock) -> bool:
     width = block.shape[block.by_rows]
 
     def by_marks(run: Run) -> bool:
-        # SciPy counts the filled blocks of 1 x 1: the distinct positions.
+        # SciPy counts distinct positions, in a product with the identity or as 1 x 1 blocks.
         part, _ = block.cut(run)
-        distinct = csr_count_blocks(len(part), width, 1, 1, part.indptr, part.indices)
+        structure = part.indptr, part.indices
+        if width <= PRODUCT_WIDTH:
+            identity = np.arange(width + 1, dtype=part.indices.dtype)
+            distinct = csr_matmat_maxnnz(len(part), width, *structure, identity, identity)
+        else:
+            distinct = csr_count_blocks(len(part), width, 1, 1, *structure)
         return bool(distinct < len(part.data))
 
     def by_sorting(run: Run) -> bool:
