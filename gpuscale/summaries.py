@@ -56,29 +56,33 @@ class Moments:
     mean_low: Floats
     std: Floats
 
+    @np.errstate(invalid="ignore")
     def merge(self, other: "Moments") -> "Moments":
-        count = self.count + other.count
-        with np.errstate(invalid="ignore"):
-            mine, theirs = self.count / count, other.count / count
-            # Halves, because the distance between two finite means can overflow.
-            half_gap = (other.mean * 0.5 - self.mean * 0.5) + (other.mean_low - self.mean_low) * 0.5
-            # Step from the heavier side: the step is then the shorter one, and finite.
-            share, start, start_low = theirs, self.mean, self.mean_low
-            if np.count_nonzero(lighter := mine < theirs):
-                share = np.where(lighter, -mine, theirs)
-                start = np.where(lighter, other.mean, start)
-                start_low = np.where(lighter, other.mean_low, start_low)
-            mean, low = two_sum(start, half_gap * (share + share))
-            mean, low = two_sum(mean, low + start_low)
-            within = np.hypot(self.std * np.sqrt(mine), other.std * np.sqrt(theirs))
-            both = np.sqrt(mine * theirs)
-            std = np.hypot(within, half_gap * (both + both))
+        return self.merge_with(other, np)
 
-        if np.count_nonzero(both > 0.0) == len(count):  # Neither side has an empty column.
+    def merge_with(self, other: "Moments", xp: Any) -> "Moments":
+        """By NumPy, or by torch where the fields are tensors: their values are then never read."""
+        count = self.count + other.count
+        mine, theirs = self.count / count, other.count / count
+        # Halves, because the distance between two finite means can overflow.
+        half_gap = (other.mean * 0.5 - self.mean * 0.5) + (other.mean_low - self.mean_low) * 0.5
+        # Step from the heavier side: the step is then the shorter one, and finite.
+        share, start, start_low, lighter = theirs, self.mean, self.mean_low, mine < theirs
+        if xp is not np or np.count_nonzero(lighter):
+            share = xp.where(lighter, -mine, theirs)
+            start = xp.where(lighter, other.mean, start)
+            start_low = xp.where(lighter, other.mean_low, start_low)
+        mean, low = two_sum(start, half_gap * (share + share))
+        mean, low = two_sum(mean, low + start_low)
+        within = xp.hypot(self.std * xp.sqrt(mine), other.std * xp.sqrt(theirs))
+        both = xp.sqrt(mine * theirs)
+        std = xp.hypot(within, half_gap * (both + both))
+
+        if xp is np and np.count_nonzero(both > 0.0) == len(count):  # No column is empty.
             return Moments(count, mean, low, std)
 
         def pick(merged: Floats, left: Floats, right: Floats) -> Floats:
-            return np.where(other.count == 0, left, np.where(self.count == 0, right, merged))
+            return xp.where(other.count == 0, left, xp.where(self.count == 0, right, merged))
 
         return Moments(
             count,

@@ -1,7 +1,10 @@
 """Telling a column's spread from rounding noise, which would blow up every later value.
 
-`epsilon` is the machine epsilon of the dtype that a column was stored in.
+`epsilon` is the machine epsilon of the dtype that a column was stored in. The rules use
+operators alone, so they judge torch's tensors too. kernels/windows/noise.cuh has them for CUDA.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +12,8 @@ from gpuscale.scalers.stored import SCALE, OneOrEach
 from gpuscale.typing import Floats
 
 EPSILON_32, EPSILON_64 = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
+OF_STATISTICS = 4 * EPSILON_64
+"""How much of their size rounding leaves in float64 statistics."""
 EPSILON = OneOrEach("_epsilon", SCALE)
 """For `partial_fit`, which judges by the coarsest dtype of all the batches."""
 
@@ -20,41 +25,46 @@ def coarser(epsilon: Floats | float, other: Floats | float) -> Floats | float:
     return np.maximum(epsilon, other)
 
 
-def _noise(epsilon: Floats | float) -> Floats | float:
+def _finer(epsilon: Floats | float, other: float) -> Floats | float:
+    return min(epsilon, other) if isinstance(epsilon, float) else np.minimum(epsilon, other)
+
+
+def rounding_noise(epsilon: Floats | float) -> Floats | float:
     """Ten roundings, as in scikit-learn. In a half type that is up to 8% of a value, so four."""
     return epsilon * (4 + 6 * (epsilon <= EPSILON_32))
 
 
+def _is_below(spread: Any, noise: Floats | float, size: Any) -> Any:
+    """Where the spread is less than the noise of that size, or of 1 if that is smaller."""
+    return (spread < noise * size) & (spread < noise)
+
+
 def is_constant(
-    spread: Floats, size: Floats, epsilon: Floats | float = EPSILON_64, share: float = 1.0
-) -> np.ndarray:
+    spread: Any, size: Any, epsilon: Floats | float = EPSILON_64, share: float = 1.0
+) -> Any:
     """Where a range, or a spread that is some `share` of it, is a few roundings of this size.
 
     Above a size of 1 the bound stops growing, since float32 coordinates and timestamps have real
     spread in their last bits. Only the rounding of the float64 statistics is noise at any size.
     """
-    bound = np.abs(size)
-    is_rounding = spread <= 4 * EPSILON_64 * bound
-    np.minimum(bound, 1.0, out=bound)
-    bound *= _noise(epsilon) * share
-    return is_rounding | (spread < bound)
+    bound, noise = abs(size), rounding_noise(epsilon) * share
+    is_rounding = spread <= OF_STATISTICS * bound
+    bound *= noise
+    return is_rounding | ((spread < bound) & (spread < noise))
 
 
-def is_residue(
-    spread: Floats, holds_zero: np.ndarray, largest: Floats, epsilon: Floats | float
-) -> np.ndarray:
+def is_residue(spread: Any, holds_zero: Any, largest: Any, epsilon: Floats | float) -> Any:
     """Where the spread of a column's bulk is a rounding of its `largest` value.
 
     Sums that should cancel, such as settled balances beside open ones, leave such residue.
     """
-    if not np.count_nonzero(small := spread < _noise(EPSILON_32)):
-        return small
     # Half types are computed in float32, so their residue is float32's.
-    noise = _noise(np.minimum(epsilon, EPSILON_32))
+    noise = rounding_noise(_finer(epsilon, EPSILON_32))
     # Real data in small units reaches below float32's noise, and its largest value may be a fill
     # value. Such a bulk lies away from zero, or is far smaller than any residue of that value.
-    noise = np.where(holds_zero & (spread > noise**2 * largest), noise, _noise(EPSILON_64))
-    return spread < noise * np.minimum(largest, 1.0)
+    may_have_cancelled = holds_zero & (spread > noise**2 * largest)
+    in_float64 = _is_below(spread, rounding_noise(EPSILON_64), largest)
+    return in_float64 | (may_have_cancelled & _is_below(spread, noise, largest))
 
 
 def is_constant_between(
