@@ -69,3 +69,11 @@ NARROWEST_TALL_BYTES = 128
 STREAMED_TALL_BYTES = 1024
 """It takes these where rows are read twice, unless that leaves fewer than TALL_THREADS."""
 TALL_THREADS = 1 << 17
+
+# Windows.
+WINDOW_STEPS = 4096
+"""The longest window that a team holds in registers."""
+WINDOW_THREADS = 1 << 16
+"""With fewer threads than this in all, each takes fewer values, to fill the card."""
+SECTOR_BYTES = 32
+"""The least that a card moves to or from memory. Neighbouring threads should cover one."""

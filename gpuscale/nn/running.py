@@ -1,0 +1,242 @@
+"""Standardising by the statistics of everything seen so far."""
+
+import math
+from contextlib import suppress
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpuscale.backends.cpu.moments import moments
+from gpuscale.backends.torch.bridge import host_view
+from gpuscale.backends.torch.ops import OPS, is_untraced
+from gpuscale.errors import BadColumnError
+from gpuscale.nn.base import HALVES, ScalingModule, is_autocast
+from gpuscale.nn.buffers import Float64Buffers
+from gpuscale.nn.windows.methods import softened
+from gpuscale.nn.windows.operators import measure
+from gpuscale.nn.windows.scaler import checked_eps, is_integer
+from gpuscale.scalers.noise import is_constant
+from gpuscale.summaries import Moments
+
+START = {"count": 0.0, "mean": 0.0, "mean_low": 0.0, "std": 1.0}
+"""The buffers, which are the fields of `Moments`, before any observation."""
+SMALL_BATCH = 1 << 14
+"""Up to this many values on the CPU, the time goes into the calls, and NumPy's are the quicker."""
+
+
+class RunningScaler(ScalingModule, Float64Buffers):
+    """(x - mean) / sqrt(var + eps), by the statistics of all that `update` has been given.
+
+    Features lie along the last axis. One with no observation yet has mean 0 and variance 1.
+
+    Parameters
+    ----------
+    n_features : int
+    eps : float, default=1e-8
+        If 0, no spread gives a scale of 1.
+    clip : float or (low, high), default=None
+        `c` bounds the output to [-c, c]. The inverse is that of the unclipped map.
+    process_group : torch.distributed.ProcessGroup, default=None
+        Every rank of it must call `update` together, and gets the statistics of all their batches.
+
+    Attributes
+    ----------
+    count, mean, std, var : float64 tensors of shape (n_features,)
+
+    Examples
+    --------
+    >>> import torch
+    >>> scaler = RunningScaler(1)
+    >>> scaler.update(torch.tensor([[1.0], [float("nan")]]))
+    >>> scaler.update(torch.tensor([5.0]))
+    >>> scaler(torch.tensor([[3.0], [7.0]]))
+    tensor([[0.],
+            [2.]])
+    """
+
+    count: Tensor
+    mean: Tensor
+    mean_low: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        n_features: int,
+        *,
+        eps: float = 1e-8,
+        clip: float | tuple[float, float] | None = None,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__("RunningScaler", invert=False)
+        if not (is_integer(n_features) and n_features > 0):
+            raise ValueError(f"n_features must be a positive integer. Got {n_features!r}.")
+        self.n_features, self.eps, self.clip = int(n_features), checked_eps(eps), _bounds(clip)
+        self.process_group = process_group
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Forget every observation."""
+        self.hold({name: np.full(self.n_features, value) for name, value in START.items()})
+
+    @property
+    def var(self) -> Tensor:
+        return self.std.square()
+
+    @property
+    def process_group(self) -> Any:
+        return self._ranks and self._ranks.group()
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        if not (group is None or isinstance(group, dist.ProcessGroup)):
+            raise ValueError(
+                "process_group must be None, or a torch.distributed group that this rank is in. "
+                f"Got {group!r}."
+            )
+        self._ranks = None if group is None else _Ranks(group, group is dist.group.WORLD)
+
+    def update(self, x: Tensor) -> None:
+        """Add a batch, of shape (..., n_features), or one observation. NaN and inf are skipped."""
+        self._check(x)
+        rows = (x.detach() if x.requires_grad else x).reshape(-1, self.n_features)
+        group = self.process_group
+        if group is None and self._can_use_numpy(rows):
+            held = [buffer.numpy() for buffer in self._buffers.values()]
+            merged = Moments(*held).merge(_host_moments(rows))
+            for buffer, value in zip(held, _fields(merged), strict=True):
+                buffer[:] = value
+            return
+        with torch.no_grad():
+            state, batch = Moments(*self._buffers.values()), _device_moments(rows)
+            if group is not None:
+                state, batch = _across_ranks(state, batch, group)
+            merged = state.merge_with(batch, torch)
+            for tensor, value in zip(self._buffers.values(), _fields(merged), strict=True):
+                tensor.copy_(value)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self._check(x)
+        is_usual = x.dtype == result == torch.float32 and self.eps
+        if is_usual and self._can_use_numpy(x) and x.numel() <= SMALL_BATCH:
+            return torch.from_numpy(self._by_numpy(x.numpy()))
+        if x.dtype == torch.float64:  # Halves, because the difference can overflow.
+            z = (x * 0.5 - self.mean * 0.5 - self.mean_low * 0.5) / (self._scale() * 0.5)
+        else:
+            z = (x - self.mean).sub_(self.mean_low).div_(self._scale())
+        return (z if self.clip is None else OPS.clip(z, *self.clip)).to(result)
+
+    def inverse(self, z: Tensor) -> Tensor:
+        """Under autocast or after `.half()`, it gives at least float32."""
+        self._check(z)
+        result = z.dtype if z.is_floating_point() else torch.float32
+        if result in HALVES and (self._half or is_autocast(z)):
+            result = torch.float32
+        half = (z * (self._scale() * 0.5) + self.mean_low * 0.5) + self.mean * 0.5
+        return (half * 2).to(result)
+
+    @np.errstate(over="ignore")
+    def _by_numpy(self, x: np.ndarray) -> np.ndarray:
+        _, mean, mean_low, std = self._buffers.values()
+        z = x - mean.numpy()
+        z -= mean_low.numpy()
+        z /= np.hypot(std.numpy(), math.sqrt(self.eps))
+        return (z if self.clip is None else z.clip(*self.clip, out=z)).astype(np.float32)
+
+    def _scale(self) -> Tensor:
+        if self.eps:
+            return softened(self.std, self.eps)
+        return self.std.masked_fill(is_constant(self.std, self.mean), 1)
+
+    def _can_use_numpy(self, x: Tensor) -> bool:
+        return is_untraced(x) and x.is_cpu and not (x.requires_grad or x.is_neg())
+
+    def _check(self, x: Tensor) -> torch.dtype:
+        """The dtype of the output."""
+        result = self._result_dtype(x)
+        if not x.ndim or x.shape[-1] != self.n_features:
+            raise ValueError(
+                f"RunningScaler expects {self.n_features} features along the last axis, but the "
+                f"input has shape {tuple(x.shape)}."
+            )
+        self._require_values(self, x)
+        self.require_float64()
+        return result
+
+    def _unfitted_message(self) -> str:
+        return (
+            "This RunningScaler lost its statistics on the meta device: call load_state_dict() or "
+            "reset_parameters()."
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.n_features}, eps={self.eps}, clip={self.clip}"
+
+
+def _bounds(clip: Any) -> tuple[float, float] | None:
+    if clip is None:
+        return None
+    bounds = (-clip, clip) if isinstance(clip, Real) and not isinstance(clip, bool) else clip
+    is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if not (is_pair and all(isinstance(b, Real) for b in bounds) and bounds[0] < bounds[1]):
+        raise ValueError(f"clip must be a positive number, (low, high) or None. Got {clip!r}.")
+    return float(bounds[0]), float(bounds[1])
+
+
+def _fields(summary: Moments) -> tuple[Any, ...]:
+    return summary.count, summary.mean, summary.mean_low, summary.std
+
+
+def _device_moments(rows: Tensor) -> Moments:
+    if rows.shape[0] == 0:
+        zeros: Any = rows.new_zeros(rows.shape[1], dtype=torch.float64)
+        return Moments(zeros, zeros, zeros, zeros)
+    found, shrink, count = measure(rows.double(), rows.dtype, None, "standard", (0,))
+    mean, low, std = (part if shrink is None else part / shrink for part in found[:3])
+    return Moments(*(part[0] for part in (count.double(), mean, low, std)))
+
+
+def _host_moments(rows: Tensor) -> Moments:
+    if rows.shape[0]:
+        with suppress(BadColumnError):  # It refuses infinity, which the operators skip.
+            return moments(host_view(rows)[:, :, None], None)
+    return Moments(*(part.numpy() for part in _fields(_device_moments(rows))))
+
+
+def _across_ranks(state: Moments, batch: Moments, group: Any) -> tuple[Moments, Moments]:
+    """The first rank's state, and all ranks' batches merged in pairs, the same on every rank."""
+    mine = torch.stack([*_fields(state), *_fields(batch)])
+    gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, mine, group)
+    states, batches = torch.stack(gathered, 1).chunk(2)
+    while half := batches.shape[1] // 2:
+        left, right = Moments(*batches[:, :half]), Moments(*batches[:, half : 2 * half])
+        pairs = torch.stack(_fields(left.merge_with(right, torch)))
+        batches = torch.cat([pairs, batches[:, 2 * half :]], 1)
+    return Moments(*states[:, 0]), Moments(*batches[:, 0])
+
+
+class _Ranks:
+    """A process group, which cannot itself be copied or pickled."""
+
+    def __init__(self, group: Any, is_world: bool) -> None:
+        self._group, self._is_world = group, is_world
+
+    def group(self) -> Any:
+        if self._group is not None:
+            return self._group
+        if self._is_world:
+            return dist.group.WORLD  # None, where this process runs alone.
+        raise RuntimeError(
+            "A pickle cannot hold this RunningScaler's process group. Before an update, set its "
+            "process_group to a group, or to None."
+        )
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Ranks, (None, self._is_world)

@@ -1,0 +1,1 @@
+"""Scaling each window of a tensor by its own statistics."""

@@ -1,0 +1,176 @@
+"""Each method's location and scale, by torch's operators. kernels/windows/ has them for CUDA."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuscale.backends.torch.ops import exactly
+from gpuscale.floats import two_sum
+from gpuscale.scalers.noise import EPSILON_64, is_constant, is_residue
+from gpuscale.scalers.standard import STD_OF_RANGE
+
+
+class Observed(NamedTuple):
+    """Windows whose unobserved values are zeros with no weight."""
+
+    values: Tensor
+    weights: Tensor | None
+    """1 or 0. None if all are observed. In a window with nothing observed, all zeros count."""
+    count: Tensor
+    dims: tuple[int, ...]
+    may_read: bool = False
+    """Whether values may steer the work: they are on the CPU, and nothing records them."""
+    has_spare_digits: bool = False
+    """Whether the values came from a narrower dtype, so that their sum is all but exact."""
+
+    def weighted(self, values: Tensor) -> Tensor:
+        """It may overwrite them."""
+        return values if self.weights is None else values.mul_(self.weights)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return values.sum(self.dims, keepdim=True) / self.count
+
+    def holes(self) -> Tensor | None:
+        """Infinity where unobserved, and else 0. On the CPU, adding it is quicker than `where`."""
+        return None if self.weights is None else self.weights.reciprocal().sub_(1)
+
+    def quantiles(self, values: Tensor, holes: Tensor | None, levels: int) -> "Neighbours":
+        """At that many even levels from 0 to 1, along a new last axis."""
+        kept = [axis for axis in range(values.ndim) if axis not in self.dims]
+        rows = (values if holes is None else values + holes).permute(*kept, *self.dims)
+        rows = rows.flatten(len(kept))
+        # NumPy's sort is vectorised, and ten times quicker.
+        rows = torch.from_numpy(np.sort(rows.numpy())) if self.may_read else rows.sort().values
+        steps = torch.arange(levels, dtype=values.dtype, device=values.device) / (levels - 1)
+        place = (self.count.reshape(*rows.shape[:-1], 1) - 1) * steps
+        below, shape = place.floor(), (*self.count.shape, levels)
+        lower, upper = (rows.gather(-1, rank.long()) for rank in (below, place.ceil()))
+        return Neighbours(lower.view(shape), upper.view(shape), (place - below).view(shape))
+
+
+class Neighbours(NamedTuple):
+    """The values on either side of each quantile, and its way from one to the other."""
+
+    lower: Tensor
+    upper: Tensor
+    fraction: Tensor
+
+    def at(self, level: int) -> tuple[Tensor, Tensor]:
+        """The quantile as two terms, which keep its digits on a large offset."""
+        lower = self.lower[..., level]
+        return lower, (self.upper[..., level] - lower) * self.fraction[..., level]
+
+    def median(self) -> tuple[Any, Any]:
+        """The middle level, rounded, and what the rounding lost."""
+        middle = self.lower.shape[-1] // 2
+        halves: Any = self.lower[..., middle] * 0.5, self.upper[..., middle] * 0.5
+        return two_sum(*halves)
+
+    def largest(self) -> Tensor:
+        return torch.maximum(-self.lower[..., 0], self.lower[..., -1])
+
+
+class Found(NamedTuple):
+    """A location of `loc + loc_low` and a spread, with what the rules for noise need."""
+
+    loc: Tensor | None
+    loc_low: Tensor | None
+    spread: Tensor
+    size: Tensor | None = None
+    holds_zero: Tensor | None = None
+    largest: Tensor | None = None
+
+
+def _moments_about(observed: Observed, center: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean's distance from the centre, and the variance."""
+    gaps = observed.weighted(observed.values - center)
+    offset = observed.mean(gaps)
+    squares = gaps.mul_(gaps) if observed.may_read else gaps * gaps
+    return offset, observed.mean(squares) - offset * offset
+
+
+def _standard(observed: Observed) -> Found:
+    center = observed.mean(observed.values.detach())
+    offset, variance = _moments_about(observed, center)
+    # The variance cancels unless the centre is nearer to the mean than the values are.
+    is_near = bool((offset * offset <= variance).all()) if observed.may_read else False
+    if not (is_near or observed.has_spare_digits):
+        center = center + offset.detach()
+        offset, variance = _moments_about(observed, center)
+    if observed.may_read:
+        return Found(center, offset, variance.clamp_(min=0).sqrt_(), center)
+    varies = variance > 0  # At 0 a root has an infinite slope.
+    return Found(center, offset, variance.where(varies, 1).sqrt().where(varies, 0), center)
+
+
+def _minmax(observed: Observed) -> Found:
+    values, holes = observed.values, observed.holes()
+    least = (values if holes is None else values + holes).amin(observed.dims, keepdim=True)
+    most = (values if holes is None else values - holes).amax(observed.dims, keepdim=True)
+    return Found(least, None, most - least, most)
+
+
+def _maxabs(observed: Observed) -> Found:
+    return Found(None, None, observed.values.abs().amax(observed.dims, keepdim=True))
+
+
+def _meanabs(observed: Observed) -> Found:
+    return Found(None, None, observed.mean(observed.values.abs()))
+
+
+def _robust(observed: Observed) -> Found:
+    quartiles = observed.quantiles(observed.values, observed.holes(), 5)
+    (first, past_first), (third, past_third) = quartiles.at(1), quartiles.at(3)
+    spread, top = (third - first) + (past_third - past_first), third + past_third
+    holds_zero = (first + past_first <= 0) & (top >= 0)
+    return Found(*quartiles.median(), spread, top, holds_zero, quartiles.largest())
+
+
+def _mad(observed: Observed) -> Found:
+    holes = observed.holes()
+    halves = observed.quantiles(observed.values, holes, 3)
+    median, low = halves.median()
+    lower, past = observed.quantiles((observed.values - median).sub_(low).abs(), holes, 3).at(1)
+    return Found(median, low, lower + past, median, median.abs() <= lower + past, halves.largest())
+
+
+class Method(NamedTuple):
+    find: Callable[[Observed], Found]
+    sums: bool = False
+    """Whether it adds values up, which overflows or underflows long before they do."""
+    share: float = 1.0
+    """About how much of the range of noise its spread is."""
+
+    def is_constant(self, found: Found, epsilon: float) -> Tensor:
+        if found.size is None:
+            return found.spread == 0
+        constant = is_constant(found.spread, found.size, epsilon, self.share)
+        if found.holds_zero is not None:
+            constant = constant | is_residue(found.spread, found.holds_zero, found.largest, epsilon)
+        return constant
+
+
+METHODS = {
+    "standard": Method(_standard, sums=True, share=STD_OF_RANGE),
+    "minmax": Method(_minmax),
+    "maxabs": Method(_maxabs),
+    "meanabs": Method(_meanabs, sums=True),
+    "robust": Method(_robust),
+    "mad": Method(_mad),
+}
+
+
+def epsilon_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point else EPSILON_64
+
+
+def softened(spread: Tensor, eps: float, unit: Tensor | None = None) -> Tensor:
+    """sqrt(spread^2 + eps * unit^2), with no square that overflows. ONNX has no hypot."""
+    (root,) = exactly([math.sqrt(eps)], spread)
+    root = torch.ones_like(spread) * (root if unit is None else unit * root)
+    larger = torch.maximum(spread.detach(), root)
+    return ((spread / larger).square() + (root / larger).square()).sqrt() * larger

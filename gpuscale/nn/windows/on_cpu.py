@@ -1,0 +1,104 @@
+"""The route for CPU tensors whose statistics need no gradient: it may look at the values.
+
+It works in the input's own precision, and gives up if the statistics show that this was too little.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpuscale.nn.windows.methods import METHODS, Found, Observed, epsilon_of
+from gpuscale.nn.windows.operators import Job, stats_dtype
+from gpuscale.nn.windows.stats import WindowStats
+
+MOST_STEPS = 1 << 22
+"""float32 holds the places of the quartiles in a window up to this long."""
+HUGE, TINY = 2.0**100, 2.0**-50
+"""In float32, a smaller location cannot make a difference overflow, nor a larger spread's square
+underflow."""
+VECTOR_VALUES = 32
+"""torch vectorises along the innermost axis only if it is about this long."""
+
+
+def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStats] | None:
+    """x is of a float dtype, and needs no gradient."""
+    steps, method = math.prod(x.shape[axis] for axis in job.dims), METHODS[job.method]
+    if steps > MOST_STEPS:
+        return None
+    work = _arranged(x, job.dims, stats_dtype(x))
+    observed, is_empty = _observe(work, mask, job.dims, steps)
+    found = method.find(observed)
+    if not _is_in_range(found, observed, method.sums):
+        return None
+
+    loc, loc_low, spread = found[:3]
+    if job.eps:
+        scale = spread.hypot(spread.new_full((), math.sqrt(job.eps)))
+        scale = scale if is_empty is None else scale.masked_fill_(is_empty, 1)
+    else:
+        # On so few values, NumPy's calls are the quicker.
+        on_host = Found(*(part if part is None else part.numpy() for part in found))
+        scale = spread
+        scale.numpy()[method.is_constant(on_host, epsilon_of(x.dtype))] = 1
+
+    gaps = work if loc is None else work - loc
+    gaps = gaps if loc_low is None else gaps.sub_(loc_low)
+    is_reusable = gaps is not work and gaps.dtype == job.result and gaps.stride() == x.stride()
+    z = torch.div(gaps, scale, out=gaps if is_reusable else torch.empty_like(x, dtype=job.result))
+    if loc is None:
+        loc = torch.zeros_like(scale)
+    elif loc_low is not None:
+        start, loc = loc, loc + loc_low
+        loc_low += start - loc
+    loc_low = torch.zeros_like(scale) if loc_low is None else loc_low
+    return z, WindowStats(loc, scale, loc_low, torch.zeros_like(scale))
+
+
+def _arranged(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """x in that dtype. If few windows interleave, a copy in which each is contiguous."""
+    step = min((x.stride(axis) for axis in dims if x.shape[axis] > 1), default=1)
+    if not 1 < step < VECTOR_VALUES:
+        return x.to(dtype)
+    order = [axis for axis in range(x.ndim) if axis not in dims] + list(dims)
+    return torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device).copy_(x)
+
+
+def _observe(
+    x: Tensor, mask: Tensor | None, dims: tuple[int, ...], steps: int
+) -> tuple[Observed, Tensor | None]:
+    """The windows; and which have nothing observed, if any."""
+    # As bytes, booleans are converted by vector instructions.
+    weights = None if mask is None else torch.empty_like(x).copy_(mask.view(torch.uint8))
+    if not math.isfinite(x.sum()):
+        is_finite = (x - x).eq_(0)
+        weights = is_finite if weights is None else weights.mul_(is_finite)
+        values = x.nan_to_num(0, 0, 0).mul_(weights)
+    elif weights is not None:
+        values = x * weights
+    else:
+        shape = [1 if axis in dims else length for axis, length in enumerate(x.shape)]
+        return Observed(x, None, x.new_full(shape, steps), dims, may_read=True), None
+    count, is_empty = weights.sum(dims, keepdim=True), None
+    if not count.numpy().all():
+        is_empty = count == 0
+        weights += is_empty.to(weights.dtype)
+        count.clamp_(min=1)
+    return Observed(values, weights, count, dims, may_read=True), is_empty
+
+
+def _is_in_range(found: Found, observed: Observed, sums: bool) -> bool:
+    spread = found.spread.numpy()
+    size = spread if found.loc is None else abs(found.loc.numpy())
+    if not (spread.max() < HUGE and size.max() < HUGE):
+        return False
+    if spread.min() >= TINY:
+        return True
+    if not sums:
+        return not spread[spread < TINY].any()
+    # A sum that underflowed looks like no spread. It is right if the window is all zeros, or so
+    # far from zero that any two of its values would differ by more.
+    doubted = (spread < TINY) & (size < TINY * 2**30)
+    if not doubted.any():
+        return True
+    return not observed.values.abs().sum(observed.dims, keepdim=True).numpy()[doubted].any()

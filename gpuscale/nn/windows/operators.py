@@ -1,0 +1,123 @@
+"""The route that serves every call: operators that never branch on a value, in float64.
+
+Autograd, compilers and exporters can follow it, and on a GPU it does not wait.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuscale.backends.torch.ops import exactly
+from gpuscale.nn.windows.methods import METHODS, Found, Observed, epsilon_of, softened
+from gpuscale.nn.windows.stats import WindowStats
+from gpuscale.scalers.spread import SHRINK
+
+NEAR_OVERFLOW = 2.0**900
+"""From this size on, a float64 window is mapped at `SHRINK` times its size."""
+SAFE_SIZE, RESIZE = 2.0**300, 2.0**700
+"""Values beyond the first factor from 1 are summed at the second factor nearer to it."""
+STEEPEST = 2.0**-1000
+"""Statistics of smaller values pass no gradient, whose terms would overflow and cancel to NaN."""
+
+
+class Job(NamedTuple):
+    """What a call asks for."""
+
+    method: str
+    dims: tuple[int, ...]
+    eps: float
+    result: torch.dtype
+
+
+def stats_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _choose(condition: Tensor, number: float, otherwise: Tensor) -> Tensor:
+    (exact,) = exactly([number], otherwise)
+    return torch.where(condition, exact, otherwise)
+
+
+def _times(found: Found, factor: Tensor) -> Found:
+    return Found(*(v if v is None or v.dtype == torch.bool else v * factor for v in found))
+
+
+class Measured(NamedTuple):
+    found: Found
+    """Times `shrink`, unless that is None."""
+    shrink: Tensor | None
+    count: Tensor
+
+
+def measure(
+    wide: Tensor, source: torch.dtype, mask: Tensor | None, method: str, dims: tuple[int, ...]
+) -> Measured:
+    """Of float64 values that came from the `source` dtype."""
+    is_observed = wide.isfinite() if mask is None else wide.isfinite() & mask
+    values, count = wide.where(is_observed, 0), is_observed.sum(dims, keepdim=True)
+    weights = (is_observed | (count == 0)).double()
+    observed = Observed(values, weights, count.clamp(min=1).double(), dims)
+    if source != torch.float64:
+        narrow = observed._replace(has_spare_digits=source.itemsize <= 4)
+        return Measured(METHODS[method].find(narrow), None, count)
+
+    largest, ones = values.detach().abs().amax(dims, keepdim=True), torch.ones_like(observed.count)
+    near_overflow, huge, tiny = exactly([NEAR_OVERFLOW, SAFE_SIZE, 1 / SAFE_SIZE], largest)
+    shrink = unit = _choose(largest > near_overflow, SHRINK, ones)
+    if METHODS[method].sums:
+        unit = _choose(largest > huge, 1 / RESIZE, _choose(largest < tiny, RESIZE, ones))
+    if values.requires_grad:
+        values = values.where(largest > exactly([STEEPEST], largest)[0], values.detach())
+    found = METHODS[method].find(observed._replace(values=values * unit))
+    return Measured(_times(found, shrink / unit), shrink, count)
+
+
+def by_operators(
+    x: Tensor, mask: Tensor | None, job: Job, detach: bool
+) -> tuple[Tensor, WindowStats]:
+    wide = x.double()
+    measured = wide.detach() if detach else wide
+    found, shrink, count = measure(measured, x.dtype, mask, job.method, job.dims)
+    one = torch.ones_like(found.spread) if shrink is None else shrink
+    if job.eps:
+        scale = softened(found.spread, job.eps, shrink).where(count > 0, 1)
+    else:
+        whole = found if shrink is None else _times(found, 1 / shrink)
+        scale = one.where(METHODS[job.method].is_constant(whole, epsilon_of(x.dtype)), found.spread)
+
+    shrunk = wide if shrink is None else wide * shrink
+    if not detach and torch.is_grad_enabled() and x.requires_grad:
+        z = _through_statistics(shrunk, found, scale, job.result)
+    else:
+        z = _centered(shrunk, found) / scale
+    return z.to(job.result), _rounded(found, scale, one, stats_dtype(x))
+
+
+def _centered(x: Tensor, found: Found) -> Tensor:
+    x = x if found.loc is None else x - found.loc
+    return x if found.loc_low is None else x - found.loc_low
+
+
+def _through_statistics(x: Tensor, found: Found, scale: Tensor, result: torch.dtype) -> Tensor:
+    """The quotient, where an output that is not finite passes no gradient to the statistics.
+
+    Even if the loss ignores such an output, the gradient would be zero times infinity.
+    """
+    fixed = scale.detach()
+    z = _centered(x, found) / fixed
+    is_tame = z.to(result).isfinite()
+    # Dividing by a tiny scale at once would square it in the backward pass.
+    return (z.where(is_tame, 0) / (scale / fixed)).where(is_tame, z.detach())
+
+
+def _rounded(found: Found, scale: Tensor, shrink: Tensor, dtype: torch.dtype) -> WindowStats:
+    zeros, limits = torch.zeros_like(scale), torch.finfo(dtype)
+    high, low = (zeros if part is None else part / shrink for part in (found.loc, found.loc_low))
+    loc = (high + low).to(dtype)
+    least, most = exactly([limits.tiny * limits.eps, limits.max], scale)
+    # The excess is found before the scale is whole again, when it may overflow.
+    excess = (scale - shrink * most).clamp(min=0) / shrink
+    whole = (scale / shrink).clamp(least, most)
+    loc_low = ((high - loc.double()) + low).detach()
+    return WindowStats(loc, whole.to(dtype), loc_low.to(dtype), excess.to(dtype))
