@@ -12,7 +12,7 @@ import gpuscale
 from bench.cases import Contest, table
 from bench.figures import Figure, Measurement, Table
 from bench.meters import Call
-from bench.scalers import construct
+from bench.scalers import ONE_PASS, SELECTING, construct
 from bench.suite import Suite
 
 FEATURES = 8
@@ -35,6 +35,16 @@ class Panel(NamedTuple):
     def frame(self, library: str, values: np.ndarray) -> Any:
         columns = {f"x{place}": column for place, column in enumerate(_positive(values).T)}
         return import_module(library).DataFrame(columns | {"key": self.keys(len(values))})
+
+
+USUAL = {
+    Panel(100, is_sorted=True): ("standard",),
+    Panel(10_000, is_sorted=True): tuple(TARGETS),
+    Panel(10_000, is_sorted=False): ("standard", "robust"),
+    Panel(200_000, is_sorted=True): ("standard",),
+    Panel(200_000, is_sorted=False): ("standard",),
+}
+"""What runs without `--full`."""
 
 
 def _positive(values: np.ndarray) -> np.ndarray:
@@ -120,10 +130,13 @@ def cases(nbytes: float, full: bool) -> Iterator[Contest]:
     for groups in (100, 10_000, 200_000):
         for panel in (Panel(groups, True), Panel(groups, False)):
             order = "sorted" if panel.is_sorted else "shuffled"
-            for scaler in TARGETS if full or groups == 10_000 else ("standard",):
+            for scaler in TARGETS if full else USUAL.get(panel, ()):
                 entrants = {"gpuscale": _ours}
                 if scaler != "box-cox":
-                    entrants |= {"pandas": _pandas, "polars": _polars}
+                    entrants["polars"] = _polars
+                # pandas takes seconds over quantiles, and is never the faster of the two there.
+                if scaler in ONE_PASS or (full and scaler in SELECTING):
+                    entrants["pandas"] = _pandas
                 if panel.is_sorted and scaler in ("standard", "box-cox"):
                     entrants["coreforecast"] = _coreforecast
                 calls = {

@@ -34,5 +34,5 @@ class ByGroup(Map):
         return replace(self, map=self.map.take(columns), features=len(chosen))
 
     def for_widened(self, dtypes: Sequence[np.dtype[Any]]) -> Self:
-        widened = self.map.for_widened(list(dtypes) * len(self._starts()))
+        widened = self.map.for_widened(dtypes)
         return self if widened is self.map else replace(self, map=widened)
