@@ -36,11 +36,11 @@ def apply(map: Any, table: Table, x: Tensor, groups: Tensor, most: int) -> Tenso
     if map.inverse:
         if map.normal:
             limit = OPS.rounded(x.new_tensor([NORMAL_LIMIT]), source)
-            share = torch.where(x.isnan(), x, quantile._normal_share(x, limit))
+            share = torch.where(x.isnan(), x, quantile.normal_share(x, limit))
         return GroupKnots(OPS, table, groups, own).value_at(share if map.normal else x.clip(0, 1))
     knots = GroupKnots(OPS, table, groups, own, lambda q: knots_of(OPS, q, source, precision))
     below, above, last = knots.rank(x, most, map.normal)
-    return quantile._normal_score(below, above, last) if map.normal else below / last
+    return quantile.precise_normal_score(below, above, last) if map.normal else below / last
 
 
 def by_operators(map: Map, data: Dense, groups: Array) -> Tensor:

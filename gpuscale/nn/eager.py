@@ -1,25 +1,36 @@
 """Calls that no tracer sees: the quickest way to map tensors of one shape, layout and dtype."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeAlias, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpuscale.backends.cpu.backend import CpuBackend
+from gpuscale.backends.cpu.ops import NumpyOps
+from gpuscale.backends.cpu.ranking import score_of
 from gpuscale.backends.torch import mapping
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, host_view
 from gpuscale.backends.torch.sweeps import quick_route
 from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.torch_tensors import TorchTensor
 from gpuscale.maps import Map
+from gpuscale.maps.quantile import knots_of
+from gpuscale.maps.ragged import GroupKnots
 from gpuscale.nn import state
+from gpuscale.nn.slopes import Plan, has_slope, with_slope
 from gpuscale.nn.streams import Streams, can_prepare_kernels
+from gpuscale.typing import Array, Floats
 
-Plan: TypeAlias = Callable[[Tensor], Tensor]
+MOST_PLANS = 256
+"""Input shapes that are remembered, so that ever-changing shapes do not fill the memory."""
+
+_SEARCH_COST = 100
+"""Comparing this many quantiles takes as long as ranking one value without search tables."""
 
 _address_of = Tensor.data_ptr
 
@@ -36,16 +47,17 @@ class EagerCalls:
         # While these aliases live, no other tensor can turn up at the same address.
         self._held = held = {name: buffer.detach() for name, buffer in buffers.items()}
         self._addresses = [_address_of(buffer) for buffer in held.values()]
-        self._table, first = {name: held[name] for name in table}, held["n_features"]
+        self.table, first = {name: held[name] for name in table}, held["n_features"]
         self._is_readable = all(
             b.is_contiguous() and b.device == first.device for b in held.values()
         )
-        self.streams, self.map = Streams(first.get_device(), self._table.values()), map
+        self.streams, self.map = Streams(first.get_device(), self.table.values()), map
         self._views: list[memoryview] = []
+        self._ranked_with = b""
         if self._is_readable and first.is_cpu:
             rows = {name: buffer.numpy() for name, buffer in held.items()}
-            # An inverse looks its quantiles up where they lie, and derives nothing from them.
-            watched = [name for name in table if not (map.inverse and name == "quantiles")]
+            # Comparing every quantile can take longer than a call, so their plans see to it.
+            watched = [name for name in table if name != "quantiles"]
             self._views = [rows[name].data for name in watched]
             self.map = state.decode(rows | {k: rows[k].copy() for k in watched}, map.inverse)
         self._contents = [bytes(view) for view in self._views]
@@ -55,32 +67,36 @@ class EagerCalls:
         # `startswith` is the one comparison of bytes that copies nothing and runs at memory speed.
         return is_in_place and all(map(bytes.startswith, self._contents, self._views))
 
+    def keep(self, key: Any, plan: Any) -> Any:
+        if len(self.plans) >= MOST_PLANS:
+            self.plans.clear()
+        self.plans[key] = plan
+        return plan
+
     def plan(self, needs_gradient: bool, x: Tensor, axis: int, result: torch.dtype) -> Plan | None:
         """None where only torch's own operators, over the buffers themselves, can serve."""
         if not (self._is_readable and x.numel() and (x.is_cpu or can_prepare_kernels(x))):
             return None
-        map, table = self.map, self._table
-        if needs_gradient and map.slope(table) is None:
+        map, table = self.map, self.table
+        if needs_gradient and not has_slope(map):
             # A copy of the table is safe only where `reads` compares all of it.
             is_fixed = x.is_cpu and map.family != "lookup"
             return mapping.frozen(map, x, axis, result) if is_fixed else None
         options = InputOptions("ScalerLayer", "auto", axis)
         plan = (self._on_cpu if x.is_cpu else self._on_gpu)(x, options, result)
-        if not needs_gradient:
-            return plan
-        shape, dtype = (-1, *[1] * (x.ndim - 1 - axis)), mapping.holding_dtype(x.dtype, result)
-
-        def slope() -> Tensor:
-            return cast(Tensor, map.slope(table)).to(dtype).view(shape)
-
-        current = cache(slope) if x.is_cpu else slope
-        return lambda x: _Linear.apply(x, plan, current())
+        return with_slope(plan, map, table, x, axis, result, x.is_cpu) if needs_gradient else plan
 
     def _on_cpu(self, x: Tensor, options: InputOptions, result: torch.dtype) -> Plan:
         data = TorchTensor(x, options, result)
         order, shape, allocate = data.order, data.block_shape, _allocator(x, data.order, result)
-        job = self.map, NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], None
-        mapper = cache(lambda: CpuBackend().prepare(*job))
+        dtypes = NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result]
+        mapper: Any = cache(lambda: CpuBackend().prepare(self.map, *dtypes, None))
+        if self.map.family == "lookup" and not self.map.inverse:
+            quantiles = self.table["quantiles"].numpy()
+            if _SEARCH_COST * (x.numel() + 1000) < quantiles.size:
+                mapper = cache(lambda: partial(_rank_in_table, self.map, quantiles))
+            else:
+                mapper = partial(self._ranker, quantiles.data, dtypes)
 
         def by_numpy(x: Tensor) -> Tensor:
             out = allocate(x)
@@ -90,6 +106,12 @@ class EagerCalls:
 
         return quick_route(self.map, x, data.axis, result, by_numpy)
 
+    def _ranker(self, quantiles: memoryview, dtypes: tuple[Any, Any]) -> Any:
+        """The backend keeps search tables for each map object, so new quantiles take a new one."""
+        if not self._ranked_with.startswith(quantiles):
+            self.map, self._ranked_with = copy(self.map), bytes(quantiles)
+        return CpuBackend().prepare(self.map, *dtypes, None)
+
     def _on_gpu(self, x: Tensor, options: InputOptions, result: torch.dtype) -> Plan:
         from gpuscale.backends.cuda.map_kernels import KERNELS
         from gpuscale.backends.cuda.tuning import PACK_BYTES
@@ -97,12 +119,12 @@ class EagerCalls:
         map: Any = self.map
         if map.family == "lookup":
             # The launch must suit whatever the buffers come to hold: every row, and any size.
-            map = replace(map, quantiles=np.broadcast_to(1e300, self._table["quantiles"].shape))
+            map = replace(map, quantiles=np.broadcast_to(1e300, self.table["quantiles"].shape))
         data, gpu = TorchTensor(x, options, result), x.get_device()
         # A map without a table takes input on any device.
-        stream = (self.streams if self._table else Streams(gpu)).current
+        stream = (self.streams if self.table else Streams(gpu)).current
         shape, allocate = data.block_shape, _allocator(x, data.order, result)
-        addresses = [row.data_ptr() for row in self._table.values()]
+        addresses = [row.data_ptr() for row in self.table.values()]
         job = NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result], gpu, addresses
         with data.scope():
             kernels = KERNELS[map.family](map, *job)
@@ -133,17 +155,16 @@ class EagerCalls:
         return dense
 
 
-class _Linear(torch.autograd.Function):
-    """A plan whose slope is the same for every x, so that it need not be recorded step by step."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, plan: Plan, slope: Tensor) -> Tensor:
-        context.slope = slope
-        return plan(x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * context.slope, None, None
+def _rank_in_table(map: Any, quantiles: Floats, block: Array, out: Array, check: bool) -> None:
+    """A backend's mapper for a few values, which searches the quantiles where they lie."""
+    ops, precision = NumpyOps(), map.precision(block.dtype, out.dtype)
+    levels, features = map.quantiles.shape
+    table = {"quantiles": quantiles, "levels": np.array([levels]), "starts": np.zeros(1)}
+    rounded = partial(knots_of, ops, source=block.dtype.name, precision=precision)
+    groups, x = np.zeros(block.shape, np.intp), block.astype(precision)
+    with np.errstate(all="ignore"):
+        knots = GroupKnots(ops, table, groups, np.arange(features)[:, None], rounded)
+        out[...] = score_of(*knots.rank(x, levels, map.normal), map.normal, np.empty_like(x))
 
 
 def _allocator(x: Tensor, order: list[int], result: torch.dtype) -> Plan:

@@ -14,12 +14,10 @@ from gpuscale.inputs.base import reshape_error
 from gpuscale.inputs.dense import feature_axis
 from gpuscale.nn import state
 from gpuscale.nn.base import HALVES, ScalingModule, is_autocast
-from gpuscale.nn.eager import EagerCalls, Plan
+from gpuscale.nn.eager import EagerCalls
+from gpuscale.nn.slopes import Plan
 from gpuscale.nn.statistics import Statistics
 from gpuscale.scalers.base import Scaler, Transformer
-
-MOST_PLANS = 256
-"""Input shapes that a layer remembers, so that ever-changing shapes do not fill the memory."""
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -95,10 +93,8 @@ class ScalerLayer(ScalingModule):
             )
             plan: Plan | None = eager.plans.get(key)
             if plan is None:
-                if len(eager.plans) >= MOST_PLANS:
-                    eager.plans.clear()
                 make = partial(eager.plan, needs_gradient)
-                plan = eager.plans[key] = self._plan(statistics, x, dtype, make)
+                plan = eager.keep(key, self._plan(statistics, x, dtype, make))
             if plan is not None:
                 return plan(x.resolve_neg() if x.is_neg() else x)
         return self._plan(statistics, x, dtype, partial(_by_operators, statistics))(x)
@@ -170,10 +166,15 @@ def _by_operators(statistics: Statistics, x: Tensor, axis: int, result: torch.dt
     map, table = statistics.map, statistics.table()
     if torch.onnx.is_in_onnx_export() and (rows := statistics.rows_for_onnx):
         return mapping.frozen(state.decode(rows, map.inverse), x, axis, result)
-    # Copies, since DistributedDataParallel rewrites buffers that a backward pass may still need.
-    # Of them all, since torch 2.6 exports no buffer that is left untouched.
-    names = statistics.shapes if torch.compiler.is_compiling() else table
-    copies = {name: getattr(statistics, name).clone() for name in names}
-    table = {name: copies[name].to(x.device) for name in table}
-    precision = mapping.precision_for_any_values(map, x.dtype, result)
-    return lambda x: mapping.apply(map, table, x, axis, precision).to(result)
+    buffers = {name: getattr(statistics, name) for name in statistics.shapes}
+    if torch.compiler.is_dynamo_compiling():
+        from gpuscale.nn.compiled import operator_plan  # It imports the compiler, which is slow.
+
+        if (plan := operator_plan(map, buffers, table, x, axis, result)) is not None:
+            return plan
+    if torch.compiler.is_compiling():
+        # torch 2.6 exports no buffer that is left untouched.
+        buffers = {name: row.clone() for name, row in buffers.items()}
+    # DistributedDataParallel rewrites buffers, so a formula that saves its rows needs copies.
+    table = {k: buffers[k].to(x.device, copy=map.family == "pointwise") for k in table}
+    return lambda x: mapping.apply_any(map, table, x, axis, result)

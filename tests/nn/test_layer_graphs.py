@@ -1,6 +1,7 @@
 """Layers under torch.compile and exported to ONNX."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import gpuscale as gs
 from gpuscale.backends.torch.ops import OPS
+from gpuscale.nn import compiled
 from tests.nn.cases import (
     HARD_COLUMNS,
     NORMS,
@@ -60,11 +62,11 @@ def side_by_side(cases, dtype, make=hard_case):
 
 def test_every_layer_compiles_to_one_graph_for_any_batch():
     model, inputs, check = side_by_side(DISTINCT, torch.float64)
-    compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=True)
-    check(compiled(*inputs), inputs)
+    run = torch.compile(model, fullgraph=True, backend="eager", dynamic=True)
+    check(run(*inputs), inputs)
     fewer = [x[:17].clone() for x in inputs]
     with torch.compiler.set_stance("fail_on_recompile"):
-        check(compiled(*fewer), fewer)
+        check(run(*fewer), fewer)
 
 
 def test_compiled_gradients_are_the_eager_ones():
@@ -81,17 +83,17 @@ def test_compiled_gradients_are_the_eager_ones():
 def test_a_compiled_layer_follows_load_state_dict():
     method, layer, x = fitted("standard")
     other = gs.StandardScaler().fit(x * 3).to_torch()
-    compiled = torch.compile(other, fullgraph=True, backend="eager")
-    compiled(x)
+    run = torch.compile(other, fullgraph=True, backend="eager")
+    run(x)
     other.load_state_dict(layer.state_dict())
-    assert_matches(compiled(x), method(x), "standard")
+    assert_matches(run(x), method(x), "standard")
 
 
 def test_inductor_keeps_the_precision():
     X = torch.tensor(HARD_COLUMNS["latitudes"], dtype=torch.float32)[:, None].repeat(8, 16)
     scaler = gs.PowerTransformer(lambdas=[0.5] * 16).fit(X)
-    compiled = torch.compile(scaler.to_torch(), fullgraph=True)
-    assert_matches(compiled(X), scaler.transform(X), "yeo-johnson")
+    run = torch.compile(scaler.to_torch(), fullgraph=True)
+    assert_matches(run(X), scaler.transform(X), "yeo-johnson")
 
 
 @pytest.mark.parametrize(
@@ -190,3 +192,59 @@ def test_onnx_of_ordinary_forward_layers_is_float32_at_any_width(tmp_path):
 def test_scripting_names_the_way_out():
     with pytest.raises(RuntimeError, match=r"StandardScaler layer.*torch\.export"):
         torch.jit.script(torch.nn.Sequential(fitted("standard")[1]))
+
+
+@pytest.fixture
+def compile_to_operator(monkeypatch):
+    """Compiles as for a large batch, and checks that the graph holds the layer's own operator."""
+    if not compiled._IS_SUPPORTED:
+        pytest.skip("This torch compiles the formula.")
+    monkeypatch.setattr(compiled, "_FEW_VALUES", {True: 0, False: 0})
+    monkeypatch.setattr(compiled.mapping, "is_straight", lambda _: False)  # As on a GPU.
+
+    def backend(graph, inputs):
+        assert "gpuscale.scale" in graph.print_readable(False)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return partial(torch.compile, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "invert"), [("standard", True), ("yeo-johnson", False), ("log10", True)]
+)
+def test_the_operator_follows_edits_and_has_gradients(compile_to_operator, name, invert):
+    method, layer, x = fitted(name, invert)
+    other = SCALERS[name]().fit(skewed(name, seed=5)).to_torch(invert)
+    run = compile_to_operator(other)
+    run(x)
+    for buffer, new in zip(other.buffers(), layer.buffers(), strict=True):
+        buffer.data.copy_(new)
+    assert_matches(run(x), method(x), name)
+    want = torch.func.grad(lambda x: layer(x).sum())(x)
+    run(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, want)
+
+
+@pytest.mark.parametrize("name", ["clip", "normal"])
+def test_the_operator_keeps_the_layout_that_it_promises(compile_to_operator, name):
+    X = skewed(name, (6, 3, 4, 5))
+    scaler = SCALERS[name](channel_axis=1).fit(X)
+    layer = scaler.to_torch()
+    assert_matches(compile_to_operator(layer)(X), scaler.transform(X), name)
+    names, rows = zip(*next(layer.children()).named_buffers(), strict=True)
+    last = X.contiguous(memory_format=torch.channels_last)
+    for x in last, last[:, :, 1:, ::2], X[:1].expand(X.shape), X.transpose(0, 3), X[:0]:
+        z = torch.ops.gpuscale.scale(x, rows, " ".join(names), False, 1, torch.float32)
+        assert z.stride() == torch.empty_like(x).stride()
+        assert_matches(z, layer(x), name)
+
+
+def test_exports_and_function_transforms_of_a_large_batch_keep_to_torchs_operators():
+    method, layer, x = fitted("log1p")
+    x = x.repeat(60, 1)
+    for strict in False, True:
+        assert "ops.gpuscale" not in torch.export.export(layer, (x,), strict=strict).module().code
+    mapped = torch.compile(torch.func.vmap(layer), fullgraph=True, backend="aot_eager")
+    assert_matches(mapped(x[None])[0], method(x), "log1p")
+    slope = torch.func.grad(lambda x: layer(x).sum())
+    torch.testing.assert_close(torch.compile(slope, fullgraph=True, backend="eager")(x), slope(x))

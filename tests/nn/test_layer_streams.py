@@ -1,11 +1,14 @@
 """A layer's launches on the emulator. test_cuda_tensors.py has their like for a real card."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import gpuscale as gs
-from tests.nn.cases import KINDS, SCALERS, assert_matches, every_kind, skewed
+import gpuscale.nn.compiled
+from tests.nn.cases import HARD_COLUMNS, KINDS, SCALERS, assert_matches, every_kind, skewed
 
 VIEWS = {
     "dense": lambda X: X[:4],
@@ -133,3 +136,22 @@ def test_an_affine_gradient_takes_the_fused_launch(cuda, emulator):
     first.to_torch(invert=True)(X.requires_grad_()).sum().backward()
     assert len(emulator.launches) == 1
     assert_matches(X.grad[0], torch.tensor(first.scale_).float(), "standard")
+
+
+@pytest.mark.parametrize("name", ["standard", "yeo-johnson", "normal"])
+def test_a_compiled_graphs_operator_is_one_launch_that_can_be_captured(cuda, cupy, emulator, name):
+    X, first, _ = two_fits(name, (60, 2))
+    years = torch.tensor(np.tile(HARD_COLUMNS["new years"], (2, 6)).T, dtype=torch.float32)
+    layer, second = first.to_torch(), SCALERS[name]().fit(years.numpy())
+    names, rows = zip(*next(layer.children()).named_buffers(), strict=True)
+    scale = partial(torch.ops.gpuscale.scale, X, rows, " ".join(names), False, 1, torch.float32)
+    cuda.track(*rows)
+    emulator.clear()
+    scale()
+    assert (len(emulator.launches), emulator.copies, emulator.waits) == (1, [], [])
+    graph, z = cuda.capture(scale)
+    X.copy_(years)
+    layer.load_state_dict(second.to_torch().state_dict())
+    graph.launch()
+    cupy.cuda.Device().synchronize()
+    assert_matches(z, expected(second.transform, X), name)

@@ -162,6 +162,7 @@ def test_gradcheck(name, invert):
     inside = ((x > x.amin(0)) & (x < x.amax(0))).all(1)
     x = x[inside][:3].requires_grad_()
     assert torch.autograd.gradcheck(layer, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
 
 @pytest.mark.parametrize("invert", [False, True])
@@ -331,3 +332,31 @@ def test_zero_comes_back_as_zero(scaler):
     for z in every_route(scaler.to_torch(), x):
         for back in every_route(scaler.to_torch(invert=True), z.detach()):
             assert torch.equal(back == 0, x == 0)
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize("name", ["log1p", "log10", "box-cox", "yeo-johnson", "asinh"])
+def test_a_curves_slope_is_that_of_its_formula_on_hard_data(name, invert):
+    for X in hard_inputs(name, torch.float64):
+        scaler = SCALERS[name]().fit(X)
+        layer, x = scaler.to_torch(invert), (scaler.transform(X) if invert else X)
+        x = x[~x.isnan().any(1)]
+        want = torch.func.grad(lambda x, layer=layer: layer(x).sum())(x)
+        layer(x.requires_grad_()).sum().backward()
+        torch.testing.assert_close(x.grad, want, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("output", ["uniform", "normal"])
+@pytest.mark.filterwarnings("ignore:n_quantiles")
+def test_one_row_through_many_quantiles(output, dtype):
+    X = skewed("normal", (300, 150), torch.float64)
+    X[:, 0], X[:, 1], X[::2, 2] = X[:, 0].ceil() / 10, 2.7, torch.nan
+    layer = gs.QuantileTransformer(output_distribution=output).fit(X + 1).to_torch()
+    for rows in X, X[:1]:  # The second has one level.
+        layer(X[:1].to(dtype))
+        scaler = gs.QuantileTransformer(output_distribution=output).fit(rows)
+        for buffer, new in zip(layer.buffers(), scaler.to_torch().buffers(), strict=True):
+            buffer.data.copy_(new)
+        for x in torch.cat([X[:6], X[:2] * 50]).to(dtype).split(1):
+            assert_matches(layer(x), scaler.transform(x), output)

@@ -37,10 +37,33 @@ def precision_of(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dt
     return torch.float32 if precision == FLOAT32 else torch.float64
 
 
-def precision_for_any_values(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dtype:
-    """For a graph whose table may change. Ranks and norms alone suit float32 at any values."""
-    may_need_float64 = map.family == "pointwise" or map.inverse
-    return torch.float64 if may_need_float64 else holding_dtype(source, result)
+def apply_any(map: Map, table: Table, x: Tensor, axis: int, result: torch.dtype) -> Tensor:
+    """`apply` for a table that may change. Ranks and norms alone suit float32 at any values."""
+    narrow = holding_dtype(x.dtype, result)
+    if map.family != "pointwise" and not map.inverse:
+        return apply(map, table, x, axis, narrow).to(result)
+    if narrow == torch.float32 and is_straight(map):
+        return _along_line(map, broadcastable(table, x.ndim - 1 - axis), x).to(result)
+    return apply(map, table, x, axis, torch.float64).to(result)
+
+
+def is_straight(map: Any) -> bool:
+    """Whether the map is affine, up to a hard clip."""
+    return map.family == "pointwise" and map.cost is Cost.LIGHT and map.soft_clip is None
+
+
+def _along_line(map: Any, table: Table, x: Tensor) -> Tensor:
+    """An affine map by float64 products, which for narrower output are as good as its divisions."""
+    # The slope comes as two factors, since it may itself be out of range.
+    root = table["scale"].abs().sqrt()
+    rest = table["scale"] / root / (table["shrink"] * table["span"])
+    # A compiler works a stack out once, and would otherwise repeat these steps for every value.
+    first, second = torch.stack([root, rest] if map.inverse else [1 / root, 1 / rest]).unbind()
+    center, low, bias = table["center"], table["center_low"], table["bias"]
+    if map.inverse:
+        return ((x.double() - bias) * first * second + low) + center
+    z = ((x.double() - center) - low) * first * second + bias
+    return z.clip(table["clip_low"], table["clip_high"]) if map.clip else z
 
 
 def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) -> Tensor:
@@ -52,13 +75,20 @@ def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) 
         formula = quantile.value_at if map.inverse else quantile.rank
         return formula(x.transpose(axis, last), table, map.normal, source).transpose(axis, last)
     if map.family == "pointwise":
-        ones = [1] * (last - axis)
-        # Not even a single number stays a scalar, which ONNX drops if it is nearly 0 or 1.
-        rows = {name: row.reshape([*(row.shape or [1]), *ones]) for name, row in table.items()}
-        z: Tensor = map.evaluate(OPS, x, rows, source)
+        z: Tensor = map.evaluate(OPS, x, broadcastable(table, last - axis), source)
     else:
         z = map.evaluate(OPS, x, axis)
     return z
+
+
+def broadcastable(table: Table, later_axes: int) -> Table:
+    """The rows, for a tensor with that many axes after its features."""
+    # Not even a single number stays a scalar, which ONNX drops if it is nearly 0 or 1.
+    ones = [1] * later_axes
+    return {
+        name: row.reshape([*(row.shape or [1]), *ones]) if later_axes or not row.ndim else row
+        for name, row in table.items()
+    }
 
 
 def frozen(map: Map, x: Tensor, axis: int, result: torch.dtype) -> Callable[[Tensor], Tensor]:

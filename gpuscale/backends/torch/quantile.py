@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from gpuscale.backends.torch.ops import OPS, exactly
+from gpuscale.backends.torch.ops import OPS, exactly, is_traced
 from gpuscale.maps.base import Table
 from gpuscale.maps.quantile import (
     NORMAL_LIMIT,
@@ -19,7 +19,13 @@ from gpuscale.maps.quantile import (
 
 def rank(x: Tensor, table: Table, normal: bool, source: str) -> Tensor:
     """Rows of the table beyond its `levels` repeat the top quantile, and so change nothing."""
-    quantiles = knots_of(OPS, table["quantiles"], source, x.dtype)
+    if x.dtype == getattr(torch, source):  # `knots_of`, in fewer sweeps of the table.
+        largest = torch.finfo(x.dtype).max
+        quantiles = OPS.clip(table["quantiles"].to(x.dtype), -largest, largest)
+    else:
+        quantiles = knots_of(OPS, table["quantiles"], source, x.dtype)
+    if not is_traced():
+        quantiles = quantiles.T.contiguous().T  # Once, for both searches.
     top = (table["levels"].round() - 1).to(x.dtype)
     last = top.clip(min=1)
     start = OPS.count_below(quantiles, x.detach(), or_equal=False)
@@ -39,11 +45,11 @@ def rank(x: Tensor, table: Table, normal: bool, source: str) -> Tensor:
     middle = (start + stop - 1).to(x.dtype) * 0.5
     flat = torch.where(at_bottom, 0.0, torch.where(at_top, last if normal else top, middle))
     below, above = torch.where(sloped, below, flat), torch.where(sloped, above, last - flat)
-    z = _normal_score(below, above, last) if normal else below / last
+    z = precise_normal_score(below, above, last) if normal else below / last
     return torch.where(x.isnan() | quantiles[0].isnan(), math.nan, z)
 
 
-def _normal_score(below: Tensor, above: Tensor, last: Tensor) -> Tensor:
+def precise_normal_score(below: Tensor, above: Tensor, last: Tensor) -> Tensor:
     z = normal_score(OPS, below, above, last)
     if z.dtype != torch.float64:
         return z
@@ -63,7 +69,7 @@ def value_at(z: Tensor, table: Table, normal: bool, source: str) -> Tensor:
     limit = OPS.rounded(z.new_zeros(1) + exactly([NORMAL_LIMIT], z)[0], source)
     missing = z.isnan()
     z = torch.where(missing, 0.0, z)
-    position = (_normal_share(z, limit) if normal else z.clip(0, 1)) * last
+    position = (normal_share(z, limit) if normal else z.clip(0, 1)) * last
     level = position.detach().to(torch.int64)
     above = (level + 1).clip(max=int(quantiles.shape[0]) - 1)
     lower, upper = OPS.take(quantiles, level), OPS.take(quantiles, above)
@@ -71,7 +77,7 @@ def value_at(z: Tensor, table: Table, normal: bool, source: str) -> Tensor:
     return torch.where(missing, math.nan, x)
 
 
-def _normal_share(z: Tensor, limit: Tensor) -> Tensor:
+def normal_share(z: Tensor, limit: Tensor) -> Tensor:
     low = z < 0
     a = torch.where(low, -z, z)
     inside = a < limit

@@ -1,0 +1,112 @@
+"""The eager plans as one operator, for `torch.compile`.
+
+A graph's own formula must suit any statistics that are loaded later, and so computes in float64.
+A plan picks its precision from the buffers as it runs, and on a GPU it is one launch.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gpuscale.backends.dispatch import cuda_problem
+from gpuscale.backends.torch import mapping
+from gpuscale.costs import Cost
+from gpuscale.maps import Map
+from gpuscale.maps.base import Table
+from gpuscale.nn import state
+from gpuscale.nn.eager import EagerCalls
+from gpuscale.nn.slopes import Plan, has_slope, with_slope
+
+_FEW_VALUES = {True: 1 << 16, False: 1 << 12}
+"""Below this many, for a light map and for others, float64 costs less than leaving the graph."""
+# Earlier compilers cannot trace the questions in `_operator_pays`.
+_IS_SUPPORTED = torch.__version__ >= "2.9"
+
+_calls_by_buffer = WeakIdKeyDictionary()
+
+
+def operator_plan(
+    map: Map, buffers: Table, table: Table, x: Tensor, axis: int, result: torch.dtype
+) -> Plan | None:
+    """The operator, for a call that is being compiled. None where the formula has to serve."""
+    if not _operator_pays(map, x) or any(row.requires_grad for row in table.values()):
+        return None
+    rows, names = list(buffers.values()), " ".join(buffers)
+
+    def plan(x: Tensor) -> Tensor:
+        z: Tensor = torch.ops.gpuscale.scale.default(x, rows, names, map.inverse, axis, result)
+        return z
+
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return plan
+    return with_slope(plan, map, table, x, axis, result, False) if has_slope(map) else None
+
+
+def _operator_pays(map: Map, x: Tensor) -> bool:
+    """An export must hold torch's own operators, and a norm has no statistics to go wrong."""
+    is_quick_on_cpu = mapping.is_straight(map)
+    return (
+        _IS_SUPPORTED
+        and not torch.compiler._is_exporting_flag  # Most compilers take `is_exporting()` for true.
+        and map.family != "row"
+        and type(x) is Tensor
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+        and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu and not is_quick_on_cpu)
+        and not statically_known_true(x.numel() < _FEW_VALUES[map.cost is Cost.LIGHT])
+    )
+
+
+@torch.compiler.assume_constant_result
+def _has_kernels(gpu: int) -> bool:
+    return not cuda_problem(gpu)
+
+
+def _scale(
+    x: Tensor, rows: list[Tensor], names: str, invert: bool, axis: int, result: torch.dtype
+) -> Tensor:
+    calls = _calls_by_buffer.get(rows[0])
+    if calls is None or calls.map.inverse != invert or not calls.reads(rows):
+        buffers = dict(zip(names.split(), rows, strict=True))
+        # Names and shapes give the options, so nothing waits for a GPU's values.
+        ones = {name: np.broadcast_to(1.0, row.shape) for name, row in buffers.items()}
+        map = state.decode(ones | {"needs_float64": np.zeros(())}, invert)
+        calls = _calls_by_buffer[rows[0]] = EagerCalls(map, buffers, list(map.table()))
+    key = x.shape, x.stride(), x.dtype, axis, result
+    plan = calls.plans.get(key) or calls.keep(key, _plan(calls, x, axis, result))
+    return plan(x)
+
+
+def _plan(calls: EagerCalls, x: Tensor, axis: int, result: torch.dtype) -> Plan:
+    """The compiled code relies on the strides of `_output_for`."""
+    plan = calls.plan(False, x, axis, result) or partial(
+        mapping.apply_any, calls.map, calls.table, axis=axis, result=result
+    )
+    allocate = partial(torch.empty_like, dtype=result)
+    strides = allocate(x, device="meta").stride()
+
+    def laid_out(x: Tensor) -> Tensor:
+        z = plan(x)
+        return z if z.stride() == strides else allocate(x).copy_(z)
+
+    return laid_out
+
+
+def _output_for(
+    x: Tensor, rows: list[Tensor], names: str, invert: bool, axis: int, result: torch.dtype
+) -> Tensor:
+    return torch.empty_like(x, dtype=result)
+
+
+# `custom_op` would add several layers of Python to every call.
+_LIBRARY = torch.library.Library("gpuscale", "FRAGMENT")
+_LIBRARY.define(
+    "scale(Tensor x, Tensor[] rows, str names, bool invert, int axis, ScalarType result) -> Tensor"
+)
+_LIBRARY.impl("scale", _scale, "CompositeExplicitAutograd")
+torch.library.register_fake("gpuscale::scale", _output_for, lib=_LIBRARY)
