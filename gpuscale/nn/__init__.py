@@ -1,5 +1,8 @@
-"""Scalers as torch modules. This package imports torch; `scaler.to_torch()` is the way in."""
+"""Scalers as torch modules. This package imports torch."""
 
 from gpuscale.nn.layer import ScalerLayer
+from gpuscale.nn.running import RunningScaler
+from gpuscale.nn.windows.scaler import WindowScaler
+from gpuscale.nn.windows.stats import WindowStats
 
-__all__ = ["ScalerLayer"]
+__all__ = ["RunningScaler", "ScalerLayer", "WindowScaler", "WindowStats"]
