@@ -14,6 +14,7 @@ from gpuscale.backends.cpu.moments import moments
 from gpuscale.backends.torch.bridge import host_view
 from gpuscale.backends.torch.ops import OPS, is_untraced
 from gpuscale.errors import BadColumnError
+from gpuscale.floats import two_sum
 from gpuscale.nn.base import HALVES, ScalingModule, is_autocast
 from gpuscale.nn.buffers import Float64Buffers
 from gpuscale.nn.windows.methods import softened
@@ -24,6 +25,8 @@ from gpuscale.summaries import Moments
 
 START = {"count": 0.0, "mean": 0.0, "mean_low": 0.0, "std": 1.0}
 """The buffers, which are the fields of `Moments`, before any observation."""
+LARGEST = float(np.finfo(np.float64).max)
+"""No deviation is larger, but one can be rounded up past it."""
 SMALL_BATCH = 1 << 14
 """Up to this many values on the CPU, the time goes into the calls, and NumPy's are the quicker."""
 
@@ -102,13 +105,14 @@ class RunningScaler(ScalingModule, Float64Buffers):
     def update(self, x: Tensor) -> None:
         """Add a batch, of shape (..., n_features), or one observation. NaN and inf are skipped."""
         self._check(x)
-        rows = (x.detach() if x.requires_grad else x).reshape(-1, self.n_features)
+        rows = x.detach() if x.requires_grad else x
+        rows = rows if rows.ndim == 2 else rows.reshape(-1, self.n_features)
         group = self.process_group
         if group is None and self._can_use_numpy(rows):
             held = [buffer.numpy() for buffer in self._buffers.values()]
             merged = Moments(*held).merge(_host_moments(rows))
-            for buffer, value in zip(held, _fields(merged), strict=True):
-                buffer[:] = value
+            held[0][:], held[1][:], held[2][:] = merged.count, merged.mean, merged.mean_low
+            np.minimum(merged.std, LARGEST, out=held[3])
             return
         with torch.no_grad():
             state, batch = Moments(*self._buffers.values()), _device_moments(rows)
@@ -117,12 +121,14 @@ class RunningScaler(ScalingModule, Float64Buffers):
             merged = state.merge_with(batch, torch)
             for tensor, value in zip(self._buffers.values(), _fields(merged), strict=True):
                 tensor.copy_(value)
+            self.std.clamp_(max=LARGEST)
 
     def forward(self, x: Tensor) -> Tensor:
         result = self._check(x)
-        is_usual = x.dtype == result == torch.float32 and self.eps
+        is_usual = x.dtype == result and result not in HALVES and self.eps
         if is_usual and self._can_use_numpy(x) and x.numel() <= SMALL_BATCH:
-            return torch.from_numpy(self._by_numpy(x.numpy()))
+            with suppress(FloatingPointError):
+                return torch.from_numpy(self._by_numpy(x.numpy()))
         if x.dtype == torch.float64:  # Halves, because the difference can overflow.
             z = (x * 0.5 - self.mean * 0.5 - self.mean_low * 0.5) / (self._scale() * 0.5)
         else:
@@ -138,13 +144,13 @@ class RunningScaler(ScalingModule, Float64Buffers):
         half = (z * (self._scale() * 0.5) + self.mean_low * 0.5) + self.mean * 0.5
         return (half * 2).to(result)
 
-    @np.errstate(over="ignore")
+    @np.errstate(over="raise")
     def _by_numpy(self, x: np.ndarray) -> np.ndarray:
         _, mean, mean_low, std = self._buffers.values()
         z = x - mean.numpy()
         z -= mean_low.numpy()
         z /= np.hypot(std.numpy(), math.sqrt(self.eps))
-        return (z if self.clip is None else z.clip(*self.clip, out=z)).astype(np.float32)
+        return (z if self.clip is None else z.clip(*self.clip, out=z)).astype(x.dtype, copy=False)
 
     def _scale(self) -> Tensor:
         if self.eps:
@@ -196,13 +202,37 @@ def _device_moments(rows: Tensor) -> Moments:
         return Moments(zeros, zeros, zeros, zeros)
     found, shrink, count = measure(rows.double(), rows.dtype, None, "standard", (0,))
     mean, low, std = (part if shrink is None else part / shrink for part in found[:3])
+    std = std.clamp(max=LARGEST)
     return Moments(*(part[0] for part in (count.double(), mean, low, std)))
 
 
+@np.errstate(over="raise", under="raise", invalid="raise")
+def _small_moments(rows: np.ndarray) -> Moments | None:
+    """In the fewest calls. None unless every value is finite, and no square leaves float64."""
+    gaps, count = rows.astype(np.float64), np.full(rows.shape[1], float(len(rows)))
+    try:
+        if rows.itemsize <= 4:  # Their sum in float64 is all but exact.
+            mean, low = np.add.reduce(gaps) / count, np.zeros(len(count))
+            gaps -= mean
+        else:
+            gaps -= rows[0]
+            offset = np.add.reduce(gaps) / count
+            gaps -= offset
+            mean, low = two_sum(rows[0].astype(np.float64), offset)
+        gaps *= gaps
+        std = np.sqrt(np.add.reduce(gaps) / count)
+    except FloatingPointError:
+        return None
+    return None if np.count_nonzero(np.isnan(std)) else Moments(count, mean, low, std)
+
+
 def _host_moments(rows: Tensor) -> Moments:
-    if rows.shape[0]:
+    values = host_view(rows)
+    if 0 < values.size <= SMALL_BATCH and (found := _small_moments(values)):
+        return found
+    if values.size:
         with suppress(BadColumnError):  # It refuses infinity, which the operators skip.
-            return moments(host_view(rows)[:, :, None], None)
+            return moments(values[:, :, None], None)
     return Moments(*(part.numpy() for part in _fields(_device_moments(rows))))
 
 

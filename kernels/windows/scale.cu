@@ -51,9 +51,13 @@ template <class Real> struct WindowMap {
   }
 };
 
+// As many as a multiprocessor's registers allow: `most_threads` in cuda/windows.py.
+template <Method METHOD, class In>
+constexpr int RESIDENT_THREADS = 1024 >> (METHOD == ROBUST || METHOD == MAD) >> (sizeof(In) == 8);
+
 // `mask` and `weight` may be null; `bias` goes with `weight`.
 template <Method METHOD, class In, class Out, class Weight, int ITEMS, int V, int THREADS>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, RESIDENT_THREADS<METHOD, In> / THREADS)
     scale_windows(const In* __restrict__ x, const bool* __restrict__ mask,
                   const Weight* __restrict__ weight, const Weight* __restrict__ bias,
                   Out* __restrict__ out, Holder<In>* __restrict__ stats, WindowLayout layout,

@@ -14,6 +14,7 @@ from tests import gpu
 from tests.cuda.maps import INVERTIBLE, MAPS, values_for
 from tests.cuda.parity import Pair, even_levels
 from tests.cuda.samples import DENSE, table
+from tests.windows.kernel_cases import every_team
 
 WALKS = [*DENSE, "images", "reversed"]
 
@@ -68,6 +69,7 @@ def run():
     statistics()
     selection()
     maps()
+    every_team()
 
 
 if __name__ == "__main__":

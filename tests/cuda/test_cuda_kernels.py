@@ -12,7 +12,7 @@ pytestmark = pytest.mark.emulator
 
 # Those that read all of X, but for selection's rare later rounds (KEYED is true).
 HOT = re.compile(
-    r"summarise|screen|map_columns|rank_columns|unit_\w*rows|(count|gather)_bins<.*false"
+    r"summarise|screen|map_columns|rank_columns|unit_\w*rows|scale_windows|(count|gather)_bins<.*false"
 )
 
 

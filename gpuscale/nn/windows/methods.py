@@ -31,6 +31,15 @@ class Observed(NamedTuple):
         """It may overwrite them."""
         return values if self.weights is None else values.mul_(self.weights)
 
+    @property
+    def spare(self) -> Tensor | None:
+        """The values, if they are a copy that may be overwritten."""
+        return self.values if self.may_read and self.weights is not None else None
+
+    def magnitudes(self) -> Tensor:
+        """It may overwrite the values."""
+        return self.values.abs() if self.spare is None else self.spare.abs_()
+
     def mean(self, values: Tensor) -> Tensor:
         return values.sum(self.dims, keepdim=True) / self.count
 
@@ -115,11 +124,11 @@ def _minmax(observed: Observed) -> Found:
 
 
 def _maxabs(observed: Observed) -> Found:
-    return Found(None, None, observed.values.abs().amax(observed.dims, keepdim=True))
+    return Found(None, None, observed.magnitudes().amax(observed.dims, keepdim=True))
 
 
 def _meanabs(observed: Observed) -> Found:
-    return Found(None, None, observed.mean(observed.values.abs()))
+    return Found(None, None, observed.mean(observed.magnitudes()))
 
 
 def _robust(observed: Observed) -> Found:

@@ -26,7 +26,9 @@ def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStat
     steps, method = math.prod(x.shape[axis] for axis in job.dims), METHODS[job.method]
     if steps > MOST_STEPS:
         return None
-    work = _arranged(x, job.dims, stats_dtype(x))
+    # A single sum is quick in any layout.
+    real = stats_dtype(x)
+    work = x.to(real) if job.method == "meanabs" else _arranged(x, job.dims, real)
     observed, is_empty = _observe(work, mask, job.dims, steps)
     found = method.find(observed)
     if not _is_in_range(found, observed, method.sums):
@@ -42,17 +44,22 @@ def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStat
         scale = spread
         scale.numpy()[method.is_constant(on_host, epsilon_of(x.dtype))] = 1
 
-    gaps = work if loc is None else work - loc
-    gaps = gaps if loc_low is None else gaps.sub_(loc_low)
-    is_reusable = gaps is not work and gaps.dtype == job.result and gaps.stride() == x.stride()
-    z = torch.div(gaps, scale, out=gaps if is_reusable else torch.empty_like(x, dtype=job.result))
+    # On large tensors, the page faults of a new one cost more than the arithmetic.
+    gaps, spare = work, observed.spare
+    if loc is not None:
+        gaps = spare = torch.sub(work, loc, out=spare)
+    if loc_low is not None:
+        gaps -= loc_low
+    if spare is None or spare.dtype != job.result or spare.stride() != x.stride():
+        spare = torch.empty_like(x, dtype=job.result)
+    z = torch.div(gaps, scale, out=spare)
     if loc is None:
         loc = torch.zeros_like(scale)
     elif loc_low is not None:
         start, loc = loc, loc + loc_low
         loc_low += start - loc
-    loc_low = torch.zeros_like(scale) if loc_low is None else loc_low
-    return z, WindowStats(loc, scale, loc_low, torch.zeros_like(scale))
+    zeros = torch.zeros_like(scale)
+    return z, WindowStats(loc, scale, zeros if loc_low is None else loc_low, zeros)
 
 
 def _arranged(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:

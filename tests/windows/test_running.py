@@ -1,0 +1,112 @@
+"""RunningScaler, by NumPy as on the CPU and by the operators that a GPU gets."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gpuscale.nn import RunningScaler
+from tests.scripts import output_of
+from tests.windows.cases import TOLERANCE, assert_scaled, exact, hard_windows, series
+
+
+@pytest.fixture(params=["numpy", "operators"])
+def route(request, monkeypatch):
+    if request.param == "operators":
+        monkeypatch.setattr(RunningScaler, "_can_use_numpy", lambda *_: False)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("eps", [0, 1e-8])
+def test_batches_of_any_shape_give_the_statistics_of_all(route, dtype, eps):
+    windows = hard_windows(dtype)[0]
+    windows = windows[windows.isfinite().any(1)]
+    x, scaler = windows.T, RunningScaler(len(windows), eps=eps)
+    for batch in (x[:0], x[0], x[1:4], x[:0], x[4:].reshape(2, 4, -1)):
+        scaler.update(batch)
+    assert scaler(x).dtype == dtype
+    assert_scaled(scaler(x).T, exact(windows, windows.isfinite(), "standard", eps)[0])
+    assert torch.equal(scaler.count, x.isfinite().sum(0).double())
+
+
+def test_a_feature_with_no_observation_is_left_alone(route):
+    scaler, x = RunningScaler(2), torch.tensor([[1.0, np.nan], [5, np.inf]])
+    assert_close(scaler(x), x, equal_nan=True)
+    scaler.update(x)
+    assert_close(scaler(torch.tensor([7.0, 7])), torch.tensor([2.0, 7]))
+    scaler.update(torch.tensor([[np.nan, 10.0], [-np.inf, 20]]))
+    assert_close(scaler(torch.tensor([7.0, 5])), torch.tensor([2.0, -2]))
+
+
+def test_steps_below_the_last_bit_of_the_mean_add_up_after_a_billion(route):
+    scaler, start, updates = RunningScaler(1, eps=0), 1.7e9, 300
+    scaler.update(torch.tensor([[start - 1], [start + 1]], dtype=torch.float64))
+    scaler.count.fill_(1e9)
+    for _ in range(updates):
+        scaler.update(torch.tensor([start + 8], dtype=torch.float64))
+    shift = 8 * updates / (1e9 + updates)
+    deviation = ((1e9 + 64 * updates) / (1e9 + updates) - shift**2) ** 0.5
+    z = scaler(torch.tensor([start + 1], dtype=torch.float64))
+    assert z.item() == pytest.approx((1 - shift) / deviation, rel=1e-12)
+
+
+@pytest.mark.parametrize(("clip", "bounds"), [(1, (-1, 1)), ((0, 0.5), (0, 0.5))])
+def test_clip_and_inverse(route, clip, bounds):
+    x, plain, clipped = series(20, 3)[0], RunningScaler(3), RunningScaler(3, clip=clip)
+    plain.update(x)
+    clipped.load_state_dict(plain.state_dict())
+    assert_close(clipped(x), plain(x).clip(*bounds))
+    assert_close(clipped.inverse(plain(x)), x)
+
+
+def test_a_call_changes_nothing_and_an_update_does_not_spoil_its_gradient(route):
+    scaler, x = RunningScaler(3), series(20, 3)[0].requires_grad_()
+    scaler.update(x)
+    before, z = copy.deepcopy(scaler), scaler(x)
+    assert_close(scaler.state_dict(), before.state_dict(), rtol=0, atol=0)
+    scaler.update(x * 9)
+    z.sum().backward()
+    assert_close(x.grad, (before.var + 1e-8).rsqrt().float().expand_as(x))
+
+
+def test_statistics_survive_casts_copies_and_checkpoints():
+    scaler, x = RunningScaler(3), series(20, 3)[0] * 1e3 + 1e6
+    scaler.update(x)
+    late = RunningScaler(3).to("meta")
+    with pytest.raises(ValueError, match="meta device"):
+        late.to_empty(device="cpu")(x)
+    late.load_state_dict(scaler.state_dict())
+    for other in (late, pickle.loads(pickle.dumps(scaler))):
+        assert {buffer.dtype for buffer in other.half().buffers()} == {torch.float64}
+        assert_close(other(x), scaler(x).half())
+        assert_close(other.inverse(other(x)), x, rtol=1e-4, atol=0)
+
+
+def test_an_update_on_another_device_reads_no_value():
+    scaler = RunningScaler(3).to("meta")
+    scaler.update(torch.empty(5, 3, device="meta"))
+    assert scaler(torch.empty(2, 3, device="meta")).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("n_features", 0), ("eps", -1), ("clip", 0), ("clip", (2, 1)), ("process_group", True)],
+)
+def test_bad_parameters_are_named(name, value):
+    with pytest.raises(ValueError, match=name):
+        RunningScaler(**{"n_features": 3, name: value})
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (3, 1), (3, 2)], ids=str)
+def test_the_wrong_width_is_refused(shape):
+    scaler = RunningScaler(3)
+    for call in (scaler, scaler.update, scaler.inverse):
+        with pytest.raises(ValueError, match="3 features"):
+            call(torch.ones(shape))
+
+
+def test_three_ranks_end_identical(tmp_path):
+    assert output_of("-m", "tests.windows.three_ranks", tmp_path / "store").count("agrees") == 3

@@ -1,0 +1,85 @@
+"""WindowScaler and RunningScaler compiled, exported and in ONNX Runtime."""
+
+import io
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gpuscale.nn import RunningScaler, WindowScaler, WindowStats
+from gpuscale.nn.windows.methods import METHODS
+from tests.nn.cases import onnx_of, run_onnx
+from tests.windows.cases import assert_same, assert_scaled, hard_windows, series
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Several(torch.nn.Module):
+    def __init__(self, methods):
+        super().__init__()
+        norms = [WindowScaler(method) for method in methods]
+        self.norms = torch.nn.ModuleList([*norms, WindowScaler("maxabs", eps=1e-5, affine=12)])
+        self.running = RunningScaler(12, clip=5)
+        self.running.update(series(9, 12)[0])
+
+    def forward(self, x, mask):
+        outputs = [self.running(x)]
+        for norm in self.norms:
+            z, stats = norm(x, mask)
+            outputs += [z, norm.inverse(torch.ones_like(z) / 2, stats) / stats.scale]
+        return outputs
+
+
+def assert_agree(outputs, expected):
+    for found, right in zip(outputs, expected, strict=True):
+        assert_scaled(torch.as_tensor(found), right)
+
+
+def test_every_method_compiles_to_one_graph_for_any_batch():
+    model, (x, mask) = Several(METHODS), hard_windows(torch.float32)
+    compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=True)
+    assert_agree(compiled(x, mask), model(x, mask))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_agree(compiled(x[:7].clone(), mask[:7].clone()), model(x[:7], mask[:7]))
+
+
+def test_inductor_keeps_values_and_gradients():
+    norm, (x, mask) = WindowScaler(detach=False), hard_windows(torch.float64)
+    results = [
+        call(x.requires_grad_(), mask) for call in (torch.compile(norm, fullgraph=True), norm)
+    ]
+    assert_same(*results)
+    assert_close(*(torch.autograd.grad(z[:2].sin().sum(), x) for z, _ in results))
+
+
+def test_an_exported_program_is_saved_and_takes_any_batch_and_length():
+    norm, stored = WindowScaler("robust", affine=3), io.BytesIO()
+    shapes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},) * 2
+    torch.export.save(torch.export.export(norm, series(4, 9, 3), dynamic_shapes=shapes), stored)
+    stored.seek(0)
+    z, stats = torch.export.load(stored).module()(*series(7, 20, 3))
+    assert_same((z, WindowStats(*stats)), norm(*series(7, 20, 3)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "methods"),
+    [(torch.float32, ["minmax", "meanabs", "robust", "mad"]), (torch.float64, ["standard"])],
+    ids=["float32", "float64"],
+)
+def test_onnx_runtime_agrees_on_hard_windows(dtype, methods, tmp_path):
+    model, inputs = Several(methods), hard_windows(dtype)
+    assert_agree(run_onnx(onnx_of(model, inputs, tmp_path), inputs), model(*inputs))
+
+
+def test_an_update_compiles():
+    scalers = RunningScaler(3), RunningScaler(3)
+    compiled = torch.compile(scalers[0].update, fullgraph=True, backend="aot_eager")
+    for seed in range(2):
+        compiled(series(9, 3, seed=seed)[0])
+        scalers[1].update(series(9, 3, seed=seed)[0])
+    assert_close(*(scaler.state_dict() for scaler in scalers), rtol=1e-14, atol=1e-14)
