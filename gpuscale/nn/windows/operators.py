@@ -57,19 +57,19 @@ def measure(
     is_observed = wide.isfinite() if mask is None else wide.isfinite() & mask
     values, count = wide.where(is_observed, 0), is_observed.sum(dims, keepdim=True)
     weights = (is_observed | (count == 0)).double()
-    observed = Observed(values, weights, count.clamp(min=1).double(), dims)
+    divisor = count.clamp(min=1).double()
     if source != torch.float64:
-        narrow = observed._replace(has_spare_digits=source.itemsize <= 4)
+        narrow = Observed(values, weights, divisor, dims, has_spare_digits=source.itemsize <= 4)
         return Measured(METHODS[method].find(narrow), None, count)
 
-    largest, ones = values.detach().abs().amax(dims, keepdim=True), torch.ones_like(observed.count)
+    largest, ones = values.detach().abs().amax(dims, keepdim=True), torch.ones_like(divisor)
     near_overflow, huge, tiny = exactly([NEAR_OVERFLOW, SAFE_SIZE, 1 / SAFE_SIZE], largest)
     shrink = unit = _choose(largest > near_overflow, SHRINK, ones)
     if METHODS[method].sums:
         unit = _choose(largest > huge, 1 / RESIZE, _choose(largest < tiny, RESIZE, ones))
     if values.requires_grad:
         values = values.where(largest > exactly([STEEPEST], largest)[0], values.detach())
-    found = METHODS[method].find(observed._replace(values=values * unit))
+    found = METHODS[method].find(Observed(values * unit, weights, divisor, dims))
     return Measured(_times(found, shrink / unit), shrink, count)
 
 

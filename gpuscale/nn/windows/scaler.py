@@ -106,7 +106,7 @@ class WindowScaler(ScalingModule):
             done := fused(x, mask, job, (weight, bias, axis))
         ):
             return done
-        z, stats = self._scaled(x, mask, job._replace(result=stats_dtype(x)))
+        z, stats = self._scaled(x, mask, Job(job.method, job.dims, job.eps, stats_dtype(x)))
         return _weighted(z, *self._along(axis, z)).to(job.result), stats
 
     def inverse(self, z: Tensor, stats: WindowStats) -> Tensor:
