@@ -63,3 +63,14 @@ def gradient_through_statistics(subject: str) -> RuntimeError:
         "differentiate through them, use gpuscale.nn.WindowScaler(detach=False). To hold them "
         "fixed, fit a scaler on X.detach(), then call its transform or its to_torch() layer."
     )
+
+
+def no_samples() -> ValueError:
+    return ValueError("Found data with 0 sample(s) while a minimum of 1 is required.")
+
+
+def wrong_width(given: int, estimator: str, expected: int, or_else: str = "") -> ValueError:
+    return ValueError(
+        f"X has {given} features, but {estimator} is expecting {expected} features as "
+        f"input{or_else}."
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuscale.typing import Floats
+from gpuscale.typing import Array, Floats
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -37,3 +37,13 @@ def two_sum(a: Floats, b: Floats | float) -> tuple[Floats, Floats]:
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
+
+
+def near_inverse(size: Floats | float) -> Floats:
+    """The power of two that brings a size near 1. Multiplying by it is exact."""
+    return np.asarray(np.ldexp(1.0, -np.frexp(size)[1].clip(-1000, 1000)))
+
+
+def bits_of(values: Array) -> Array:
+    """Floats as the signed integers with the same bits."""
+    return values.view(f"i{values.itemsize}")

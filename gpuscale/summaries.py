@@ -118,6 +118,10 @@ class PowerProbe:
     precise: bool
     """False lets a backend work in float32 on values that float32 holds."""
 
+    @property
+    def base(self) -> Floats:
+        return (self.anchor + self.offset) + self.offset_low
+
 
 @dataclass(frozen=True)
 class PowerSums:

@@ -6,6 +6,7 @@
 import numpy as np
 
 from gpuscale.backends.arrays import move, namespace
+from gpuscale.floats import bits_of
 from gpuscale.selection.ordering import count_up_to, ordinal
 from gpuscale.selection.tally import Collected, Query, Tally
 from gpuscale.summaries import Levels, interpolate
@@ -46,7 +47,7 @@ def _comparable(values: Array) -> Array:
     """CuPy's kernels flush subnormal floats to zero, so on a GPU integers stand in for them."""
     if isinstance(values, np.ndarray):
         return values
-    bits = values.view(f"i{values.itemsize}")
+    bits = bits_of(values)
     return namespace(values).where(values == values, ordinal(bits), np.iinfo(bits.dtype).max)
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpuscale.backends.arrays import beside, home_of, move, namespace
-from gpuscale.backends.cpu.selection import SPARE_BYTES
+from gpuscale.backends.cpu.selection import spare_bytes
 from gpuscale.backends.cpu.sorting import BATCH_VALUES, copy_columns
 from gpuscale.backends.cpu.threads import run
 from gpuscale.backends.cpu.tiles import spans
@@ -43,7 +43,7 @@ def weighted_quantiles(block: Array, weights: Array, levels: Levels) -> Floats:
         flat = weights.ravel()
         # In units of a power of two, the sums keep their digits and cannot overflow.
         unit = 2.0 ** -max(math.frexp(float(flat.max()))[1], -1000)
-        width = (SPARE_BYTES + block.nbytes // 5) // (VALUE_BYTES * length)
+        width = spare_bytes(block) // (VALUE_BYTES * length)
         found = zip(*map(of_group, spans(features, width)), strict=True)
         infinite, lower, upper = (move(xp.concatenate(each), None) for each in found)
     if infinite.any():

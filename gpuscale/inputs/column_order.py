@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuscale.errors import wrong_width
+
 
 @dataclass(frozen=True)
 class ColumnOrder:
@@ -54,10 +56,7 @@ class ColumnOrder:
         whole = f", or all {len(self.frame)} columns of the fitted frame"
         if features == 1:
             whole += f". To invert any shape, use select({list(self.scaled)})"
-        raise ValueError(
-            f"X has {width} features, but {estimator} is expecting {features} features as "
-            f"input{whole if len(self.frame) > features else ''}."
-        )
+        raise wrong_width(width, estimator, features, whole if len(self.frame) > features else "")
 
     def arranged(self, names: Sequence[Any]) -> list[Any]:
         """A frame's names in the fitted order. Those that the fit did not see keep their places."""

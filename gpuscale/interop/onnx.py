@@ -17,24 +17,20 @@ from skl2onnx.shape_calculators.scaler import calculate_sklearn_scaler_output_sh
 
 from gpuscale.interop.to_sklearn import refuse_options, to_sklearn
 from gpuscale.maps import Asinh, Log, Power
+from gpuscale.maps.pointwise import SATURATED
 
+calculate_shape = calculate_sklearn_scaler_output_shapes
 _OPTIONS = {"div": ["std", "div", "div_cast"]}
 """What skl2onnx lets users choose for scikit-learn's scalers."""
 _BOUNDS = ("clip", "soft_clip")
 _FLAT_RATE = 1e-8
 """Below this, a power is nearer to the logarithm than exp(rate * u) - 1 is to the power."""
-_SATURATED = 1e9
-"""At this many times its limit, a soft clip has reached it, and the square does not overflow."""
 
 
 def register(kind: type) -> None:
     """skl2onnx takes options only for a class that it has on record."""
     alias = f"{kind.__module__}.{kind.__qualname__}"
     update_registered_converter(kind, alias, calculate_shape, convert, options=_OPTIONS)
-
-
-def calculate_shape(operator: Any) -> None:
-    calculate_sklearn_scaler_output_shapes(operator)
 
 
 def convert(scope: Any, operator: Any, container: Any) -> None:
@@ -109,7 +105,7 @@ def _bounded(node: Any, map: Any, z: Any, dtype: type) -> Any:
     if clip := getattr(map, "clip", None):
         return node("Clip", z, *(number(end) for end in clip))
     if limit := getattr(map, "soft_clip", None):
-        ratio = node("Clip", node("Div", z, number(limit)), number(-_SATURATED), number(_SATURATED))
+        ratio = node("Clip", node("Div", z, number(limit)), number(-SATURATED), number(SATURATED))
         length = node("Sqrt", node("Add", node("Mul", ratio, ratio), number(1)))
         return node("Mul", node("Div", ratio, length), number(limit))
     return z

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from sklearn import preprocessing
 
+from gpuscale.maps.power_quick import SIGNS
 from gpuscale.private_apis import OUTPUT_CONFIG, POWER_SCALER
 from gpuscale.scalers.base import Transformer
 from gpuscale.scalers.mad import MADScaler
 from gpuscale.scalers.power import PowerTransformer
-from gpuscale.stats.power.sides import SIGNS, log_of, rise
+from gpuscale.stats.power.sides import log_of, rise
 from gpuscale.typing import Floats
 
 _OWN_ATTRIBUTES = ("backend_", "offset_")

@@ -24,6 +24,7 @@ class Affine(Pointwise):
     multiplying by a reciprocal, takes a column's maximum to exactly 1.
     """
 
+    is_linear = True
     header = "maps/affine.cuh"
     per_feature = ("center", "center_low", "scale", "shrink")
     scalars = ("span", "bias")

@@ -29,6 +29,8 @@ class Map:
     family: ClassVar[Literal["pointwise", "lookup", "row"]]
     """All that a backend knows of a map's kind."""
     cost: ClassVar[Cost] = Cost.LIGHT
+    is_linear: ClassVar[bool] = False
+    """Whether it is a straight line: few parameters, and no rounding that is magnified."""
     per_feature: ClassVar[tuple[str, ...]] = ()
     """The fields that end in an axis of features, unless one number stands for all."""
 

@@ -13,7 +13,7 @@ from gpuscale.maps.base import Map, Table
 from gpuscale.maps.quick import Pin, QuickForm, Step
 from gpuscale.typing import Array, Floats
 
-_SATURATED = 1e9
+SATURATED = 1e9
 """From this many times `soft_clip`, the result is the bound itself even in float64."""
 
 
@@ -145,7 +145,7 @@ def _unclip(ops: Ops, y: Array, bound: Any, out: Array) -> Array:
 
 def _soft_clip(ops: Ops, z: Array, bound: Any, out: Array = None) -> Array:
     xp = ops.xp
-    share = ops.clip(xp.divide(z, bound, out=out), -_SATURATED, _SATURATED, out=out)
+    share = ops.clip(xp.divide(z, bound, out=out), -SATURATED, SATURATED, out=out)
     spare = None if out is None else ops.scratch("term", share)
     root = xp.sqrt(xp.add(xp.multiply(share, share, out=spare), 1, out=spare), out=spare)
     return xp.multiply(xp.divide(share, root, out=out), bound, out=out)

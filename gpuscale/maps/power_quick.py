@@ -23,7 +23,8 @@ _NEAR_BIAS = 3.0
 """Up to this many gains, the rounding of a bias counts against the budget and costs no sweep."""
 _ROUGH_FACTOR = 12.0
 """An error of two float32 roundings of 1, times this, is a third of the tolerance."""
-_SIGNS = np.array([[1.0], [-1.0]])
+SIGNS = np.array([[1.0], [-1.0]])
+"""Of x on each side of a Yeo-Johnson curve."""
 
 
 class _Budget(NamedTuple):
@@ -134,7 +135,7 @@ def _inverse(
     steps += [("divide", height), (log1p,), ("divide", rate)]
     steps += axis.steps(precision, inverse=True, rough=_can_be_rough(curve, height * rate))
     if len(rate) == 2:
-        steps += [("abs",), ("multiply", _SIGNS * np.ones_like(rate))]
+        steps += [("abs",), ("multiply", SIGNS * np.ones_like(rate))]
     base = 1.0 if axis.base is None else axis.base
     largest_u = np.minimum(min(budget.exponent, budget.log), _log_headroom(base, precision))
     exponent = np.minimum(largest_u * abs(rate), _log_headroom(height, precision))

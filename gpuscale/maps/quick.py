@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpuscale.floats import bits_of
 from gpuscale.formulas import Ops
 from gpuscale.typing import Array, Floats
 
@@ -90,7 +91,7 @@ class Sweeps:
     def _keep(self, operand: np.ndarray) -> Any:
         """The operand's position, or the positions of its `Sides`."""
         if operand.ndim == 2:
-            upper, lower = operand.view(f"i{operand.itemsize}")
+            upper, lower = bits_of(operand)
             return Sides(self._keep(upper), self._keep(upper ^ lower))
         self.operands.append(operand)
         return len(self.operands) - 1

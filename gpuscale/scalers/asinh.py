@@ -61,10 +61,7 @@ class AsinhTransformer(Scaler):
         columns: Sequence[str] | None = None,
     ) -> None:
         self.cofactor = cofactor
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def _validate_params(self) -> None:
         super()._validate_params()

@@ -13,10 +13,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.backends.dispatch import parse_device
-from gpuscale.inputs.base import (
-    Data,
-    reshape_error,
-)
+from gpuscale.inputs.base import Data, reshape_error
 from gpuscale.inputs.tensors import not_compiled, without_gradient
 from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.docstrings import fill_docstring
@@ -55,8 +52,8 @@ class Transformer(  # type: ignore[call-arg]
 ):
     """Fits statistics from a `Source` and applies them as a `Map`.
 
-    A subclass stores its parameters (`copy`, `device`, `channel_axis` and `columns` among them)
-    and gives the `_fit_source` and `_build_map` of `Engine`.
+    A subclass gives the `_fit_source` and `_build_map` of `Engine`. Its constructor lists every
+    parameter, these four included, since scikit-learn reads them from the signature.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -67,6 +64,10 @@ class Transformer(  # type: ignore[call-arg]
     }
     # Most of scikit-learn's scalers lack `copy` here, so routing it past them must not raise.
     __metadata_request__transform: ClassVar[dict[str, Any]] = {"copy": False}
+
+    def __init__(self, copy: bool, device: str, channel_axis: Any, columns: Any) -> None:
+        self.copy, self.device = copy, device
+        self.channel_axis, self.columns = channel_axis, columns
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
-from gpuscale.errors import warn
+from gpuscale.errors import warn, wrong_width
 from gpuscale.inputs.base import Data, reshape_error
 from gpuscale.inputs.column_order import ColumnOrder, distinct_names, require_unmoved
 from gpuscale.inputs.readers import host_array
@@ -130,7 +130,4 @@ def check_features(scaler: Any, data: Data, n_features: int | None, warns: bool 
     if n_features is not None and data.n_features != n_features:
         if data.is_vector:
             raise reshape_error("1D")
-        raise ValueError(
-            f"X has {data.n_features} features, but {name} is expecting {n_features} features "
-            "as input."
-        )
+        raise wrong_width(data.n_features, name, n_features)

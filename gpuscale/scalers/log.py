@@ -68,10 +68,7 @@ class LogTransformer(Scaler):
     ) -> None:
         self.offset = offset
         self.base = base
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def _validate_params(self) -> None:
         super()._validate_params()

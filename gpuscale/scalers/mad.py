@@ -64,10 +64,7 @@ class MADScaler(CenteredScaler):
         self.unit_variance = unit_variance
         self.clip = clip
         self.soft_clip = soft_clip
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def _fit_source(self, source: Source) -> dict[str, Any]:
         found, largest = percentiles_and_largest(source, {50.0})

@@ -61,10 +61,7 @@ class MaxAbsScaler(IncrementalScaler):
         columns: Sequence[str] | None = None,
     ) -> None:
         self.clip = clip
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def _sparse_rule(self) -> SparseRule:
         return SparseRule()

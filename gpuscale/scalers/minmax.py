@@ -101,10 +101,7 @@ class MinMaxScaler(IncrementalScaler):
         self.feature_range = feature_range
         self.clip = clip
         self.quantile_range = quantile_range
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     partial_fit = _UnlessPercentiles(IncrementalScaler.partial_fit)
 

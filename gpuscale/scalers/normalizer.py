@@ -52,10 +52,7 @@ class Normalizer(Transformer):
         columns: Sequence[str] | None = None,
     ) -> None:
         self.norm = norm
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def _sparse_rule(self) -> SparseRule:
         return SparseRule(formats=("csr",))

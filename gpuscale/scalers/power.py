@@ -138,10 +138,7 @@ class PowerTransformer(BoundedScaler):
         self.offset = offset
         self.clip = clip
         self.soft_clip = soft_clip
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def _validate_params(self) -> None:
         super()._validate_params()

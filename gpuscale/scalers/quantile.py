@@ -97,10 +97,7 @@ class QuantileTransformer(Scaler):
         self.subsample = subsample
         self.random_state = random_state
         self.method = method
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     @takes_data
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

@@ -86,10 +86,7 @@ class RobustScaler(CenteredScaler):
         self.center = center
         self.clip = clip
         self.soft_clip = soft_clip
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     def outlier_bounds(self, k: float = 1.5) -> tuple[Floats, Floats]:
         """Tukey's fences, (Q1 - k IQR, Q3 + k IQR), in the units of the input.

@@ -103,10 +103,7 @@ class StandardScaler(CallsBack, BoundedScaler, IncrementalScaler):
         self.ddof = ddof
         self.clip = clip
         self.soft_clip = soft_clip
-        self.copy = copy
-        self.device = device
-        self.channel_axis = channel_axis
-        self.columns = columns
+        super().__init__(copy, device, channel_axis, columns)
 
     @takes_data
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:

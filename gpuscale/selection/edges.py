@@ -5,6 +5,7 @@ A sample is (features, rows), sorted along its rows with NaN last. Levels are sh
 
 import numpy as np
 
+from gpuscale.floats import bits_of
 from gpuscale.selection.ordering import ordinal
 from gpuscale.summaries import interpolate
 from gpuscale.typing import Counts, Floats
@@ -67,7 +68,7 @@ def subdivision(low: np.ndarray, high: np.ndarray, cuts: int) -> np.ndarray:
     """(features, edges): `cuts` edges at even steps from each low to its high, and a few more."""
     even = interpolate(low[..., None], high[..., None], np.linspace(0, 1, cuts)).astype(low.dtype)
     # Halving the number of floats in between ends the search however many magnitudes they span.
-    halves = [ordinal(end.view(f"i{end.itemsize}")) >> 1 for end in (low, high)]
+    halves = [ordinal(bits_of(end)) >> 1 for end in (low, high)]
     halfway = ordinal(halves[0] + halves[1]).view(low.dtype)
     edges = np.dstack([just_below(low), even, halfway, just_below(high)])
     return np.sort(edges.reshape(len(low), -1))

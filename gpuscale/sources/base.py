@@ -60,13 +60,10 @@ def power_sums_of(probe: PowerProbe, part: Part) -> PowerSums:
 class Source(ABC):
     """Scalers ask only this of their data."""
 
+    backend_name: Literal["cpu", "cuda"] = "cpu"
+    """What ran the passes so far."""
     epsilon: Floats | float = float(np.finfo(np.float64).eps)
     """Of the dtype that the values, or each column's, are stored in; known after the first pass."""
-
-    @property
-    @abstractmethod
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        """What ran the passes so far."""
 
     @abstractmethod
     def reduce(self, op: Op[S]) -> S:

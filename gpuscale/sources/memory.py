@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
@@ -24,11 +23,7 @@ _RUN = 32
 
 class MemorySource(Source):
     def __init__(self, part: Part) -> None:
-        self.part = part
-
-    @property
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        return self.part.backend.name
+        self.part, self.backend_name = part, part.backend.name
 
     def reduce(self, op: Op[S]) -> S:
         return op(self.part)

@@ -12,9 +12,6 @@ from gpuscale.typing import Array
 
 Index: TypeAlias = tuple[slice, slice, slice]
 
-CACHED_VALUES = 1 << 16
-"""A piece of this size stays in a core's cache, with a temporary or two."""
-
 
 def row_count(block: Array) -> int:
     return int(math.prod(block.shape) // block.shape[1])
@@ -30,7 +27,7 @@ def cut(shape: tuple[int, ...], values: int) -> Iterator[Index]:
             yield slice(i, i + outer_step), slice(None), slice(j, j + rows)
 
 
-def copy_rows(target: Array, block: Array, values: int = CACHED_VALUES) -> None:
+def copy_rows(target: Array, block: Array, values: int) -> None:
     """Copy between blocks of any strides; on the host, in threads, `values` at a time."""
 
     def copy(index: Index) -> None:

@@ -4,7 +4,7 @@ import math
 import mmap
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
@@ -69,13 +69,11 @@ def apply_staged(
 class ChunkedSource(StreamedSource):
     """Every pass carries the block across the bus again."""
 
+    backend_name = "cuda"
+
     def __init__(self, block: np.ndarray, weights: np.ndarray | None, pools: PrivatePools) -> None:
         super().__init__()
         self.block, self.weights, self.pools = block, weights, pools
-
-    @property
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        return "cuda"
 
     def reduce(self, op: Op[S]) -> S:
         def one_pass(chunks: list[Index]) -> S:
@@ -112,13 +110,11 @@ class ChunkedSource(StreamedSource):
 class PooledSource(Source):
     """Rows on a GPU, whose work space comes from private pools, as does that of their samples."""
 
+    backend_name = "cuda"
+
     def __init__(self, source: Source, pools: PrivatePools) -> None:
         # In this order, so that the rows are back in the pools by the time those are emptied.
         self._source, self._pools = source, pools
-
-    @property
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        return "cuda"
 
     def reduce(self, op: Op[S]) -> S:
         return self._ask(lambda source: source.reduce(op))

@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from gpuscale.costs import Cost
-from gpuscale.errors import data_changed
+from gpuscale.errors import data_changed, no_samples
 from gpuscale.inputs.base import Data
 from gpuscale.inputs.integers import require_resolution
 from gpuscale.sources.base import Op, S, Source
@@ -46,10 +46,6 @@ class _BatchSource(StreamedSource):
         self._stream, self._cost = stream, cost
         self._first: PassResult | None = None
 
-    @property
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        return "cuda" if self._first and self._first.on_gpu else "cpu"
-
     def reduce(self, op: Op[S]) -> S:
         first, options = self._first, self._stream.options
         if first and options.one_pass:
@@ -61,9 +57,10 @@ class _BatchSource(StreamedSource):
         if first and rows != first.rows:
             raise data_changed(f"{first.rows} rows, then {rows}")
         if result is None or result.schema is None:
-            raise ValueError("Found data with 0 sample(s) while a minimum of 1 is required.")
+            raise no_samples()
         if first is None:
             self._first, self.epsilon = result, result.schema.epsilon
+            self.backend_name = "cuda" if result.on_gpu else "cpu"
             self._stream.set_schema(result.schema)
             require_resolution(result.schema.suspects)
         elif result.checksum != first.checksum:

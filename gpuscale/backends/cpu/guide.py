@@ -8,15 +8,12 @@ logarithm, since they never fall as it rises. Any buckets give the right answer.
 import numpy as np
 
 from gpuscale.backends.cpu.scratch import scratch
+from gpuscale.floats import bits_of
 
 BUCKETS = 1 << 14
 """The most buckets for a feature, on average."""
 DENSE_KNOTS = 16
 """Over the span of the closest so many knots, buckets are of one width."""
-
-
-def _bits(values: np.ndarray) -> np.ndarray:
-    return values.view(f"i{values.itemsize}")
 
 
 class Guide:
@@ -32,7 +29,7 @@ class Guide:
         # A centre of -0.0 leaves both zeros at a distance of +0.0.
         center = -(0 - filled[densest])
         reach = np.minimum(spans[densest], filled[:, -1] - filled[:, 0])
-        self.operands = np.array([_bits(center), _bits(reach), np.zeros_like(_bits(reach))])
+        self.operands = np.array([bits_of(center), bits_of(reach), np.zeros_like(bits_of(reach))])
         """(3, features): the bits of each centre and reach, and the bucket of the centre."""
 
         self._shift = 0
@@ -59,7 +56,7 @@ class Guide:
         distance = np.subtract(x, center.view(x.dtype), out=scratch("term", x.shape, x.dtype))
         size = np.abs(distance, out=scratch("sum", x.shape, x.dtype))
         size += reach.view(x.dtype)
-        steps, sign = _bits(size), _bits(distance)
+        steps, sign = bits_of(size), bits_of(distance)
         steps -= reach
         steps >>= self._shift
         sign >>= 8 * x.itemsize - 1

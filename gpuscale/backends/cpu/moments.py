@@ -13,7 +13,7 @@ from gpuscale.backends.cpu.extrema import extrema
 from gpuscale.backends.cpu.ops import keep_where
 from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import LARGE, Strip, arrange, packed, summarise
-from gpuscale.floats import FLOAT64, float_for, two_sum
+from gpuscale.floats import FLOAT64, float_for, near_inverse, two_sum
 from gpuscale.summaries import Moments
 from gpuscale.typing import Floats
 
@@ -97,10 +97,10 @@ def _shrink_into_range(
     if weights is not None and not weights.all():
         size = summarise(partial(_strip_sizes, block, weights), block, np.fmax)
     far = suspect & ((size > _SAFE_SIZE) | (size < 1 / _SAFE_SIZE))
-    return np.ldexp(1.0, np.where(far, -np.frexp(size)[1].clip(-1000, 1000), 0))
+    return np.where(far, near_inverse(size), 1.0)
 
 
-def moments(block: np.ndarray, weights: np.ndarray | None) -> Moments:
+def moments(block: np.ndarray, weights: np.ndarray | None = None) -> Moments:
     unit = 1.0
     if weights is None:
         (block,) = arrange(block)

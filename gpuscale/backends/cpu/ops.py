@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpuscale.backends.cpu.scratch import scratch
+from gpuscale.floats import bits_of
 from gpuscale.formulas import Ops, Picker
 from gpuscale.typing import Array
 
 FEW_VALUES = 2048
 """Up to here a call costs more than its arithmetic, so the direct way is the fastest."""
-
-
-def _bits(values: np.ndarray) -> np.ndarray:
-    return values.view(f"i{values.itemsize}")
 
 
 def _bit_mask(condition: np.ndarray) -> np.ndarray:
@@ -25,7 +22,7 @@ def _bit_mask(condition: np.ndarray) -> np.ndarray:
 
 def keep_where(condition: np.ndarray, values: np.ndarray) -> None:
     """Set the other values to zero, NaN included."""
-    bits = _bits(values)
+    bits = bits_of(values)
     bits &= _bit_mask(condition)
 
 
@@ -51,11 +48,11 @@ class NumpyOps(Ops):
         mask = cache(lambda dtype: _bit_mask(condition).astype(dtype))
 
         def pick(yes: Array, no: Array) -> Array:
-            difference = _bits(yes) ^ _bits(no)
+            difference = bits_of(yes) ^ bits_of(no)
             if difference.size < condition.size and not np.count_nonzero(difference):
                 return no
             picked = difference & mask(difference.dtype)
-            picked ^= _bits(no)
+            picked ^= bits_of(no)
             return picked.view(no.dtype)
 
         return pick
@@ -128,7 +125,7 @@ class SweepOps(NumpyOps):
 
     def with_sign_of(self, size: Array, signed: Array, out: Array = None) -> Array:
         # Two sweeps of bits take a third of the time of np.copysign.
-        bits = _bits(signed)
+        bits = bits_of(signed)
         sign = np.bitwise_and(bits, np.iinfo(bits.dtype).min, out=self.scratch("lost", bits))
-        np.bitwise_or(_bits(size), sign, out=_bits(out))
+        np.bitwise_or(bits_of(size), sign, out=bits_of(out))
         return out

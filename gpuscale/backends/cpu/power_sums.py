@@ -18,9 +18,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gpuscale.backends.cpu.ops import keep_where
-from gpuscale.backends.cpu.scratch import scratch
+from gpuscale.backends.cpu.scratch import CACHE_LINE, scratch
 from gpuscale.backends.cpu.tiles import LONG_RUN, Cut, Strip, arrange, summarise, take_rows
-from gpuscale.floats import FLOAT32, FLOAT64, float_for, split
+from gpuscale.floats import FLOAT32, FLOAT64, bits_of, float_for, split
 from gpuscale.summaries import POWER_TERMS, PowerProbe, PowerSums
 from gpuscale.typing import Floats
 
@@ -41,7 +41,6 @@ _DOT_BYTES = 2048
 
 BLAS would also split a long one among threads, and the sum would depend on their number.
 """
-_CACHE_LINE = 64
 _SHORT_COLUMN = 64
 """Up to so many rows, NumPy's loops are made to run across the features instead."""
 _FACTORIALS = np.arange(POWER_TERMS).clip(1).cumprod()[:, None, None]
@@ -64,7 +63,7 @@ class _Table(NamedTuple):
 
 def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
     (block,) = arrange(block)
-    base = (probe.anchor + probe.offset) + probe.offset_low
+    base = probe.base
     sample = _spaced_values(block)
     short = block.size <= _SHORT_COLUMN * block.shape[1]
     precision = FLOAT64 if probe.precise or short else float_for(block.dtype)
@@ -169,19 +168,18 @@ def _scratch_tiles(slot: str, shape: tuple[int, int, int], dtype: np.dtype) -> n
 def _pieces(rows: int, precision: np.dtype) -> tuple[int, int]:
     """The number and length of the dot products. Long ones take whole cache lines."""
     pieces = -(-rows * precision.itemsize // _DOT_BYTES)
-    unit = _CACHE_LINE // precision.itemsize if rows >= LONG_RUN else 1
+    unit = CACHE_LINE // precision.itemsize if rows >= LONG_RUN else 1
     return pieces, -(-rows // (pieces * unit)) * unit
 
 
 def _side_picker(members: np.ndarray, room: np.ndarray) -> BySide:
     """Picks by masking bits: np.where would branch on every value, and mispredict."""
-    integers = f"i{room.itemsize}"
-    negative = room.view(integers)
+    negative = bits_of(room)
     if len(members) == 2:
         np.negative(members[1].view(np.int8), out=negative)
 
     def by_side(row: np.ndarray, out: np.ndarray) -> np.ndarray:
-        bits, picked = row.view(integers), out.view(integers)
+        bits, picked = bits_of(row), bits_of(out)
         if len(row) == 1 or not np.count_nonzero(difference := bits[0] ^ bits[1]):
             return np.asarray(row[0])
         np.bitwise_and(negative, difference, out=picked)

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 LARGEST_KEPT = 8 << 20
 """Bytes. A larger array is not a tile, and is freed as usual."""
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _kept = threading.local()
 
 
@@ -28,7 +28,7 @@ def scratch(slot: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     memory = getattr(_kept, slot, None)
     if memory is None or len(memory) < size:
         # From the start of a cache line, or every AVX-512 load would straddle two.
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-        memory = memory[-memory.ctypes.data % _CACHE_LINE :]
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        memory = memory[-memory.ctypes.data % CACHE_LINE :]
         setattr(_kept, slot, memory)
     return np.ndarray(shape, dtype, memory)

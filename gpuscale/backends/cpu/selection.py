@@ -13,7 +13,7 @@ from gpuscale.backends.sorted_columns import count_present, sorted_quantiles
 from gpuscale.selection.driver import COLLECTED_COPIES, Reader, bracket_share, bracketed, select
 from gpuscale.selection.tally import Query, Tally
 from gpuscale.summaries import Levels
-from gpuscale.typing import Counts, Floats
+from gpuscale.typing import Array, Counts, Floats
 
 BRACKETED_ROWS, BRACKETED_VALUES = 1 << 15, 1 << 18
 """Shorter columns and smaller blocks are sorted."""
@@ -27,9 +27,13 @@ SPARE_BYTES = 40 << 20
 """Copies of the data may take this much, and a fifth of the data's size."""
 
 
-def quantiles(block: np.ndarray, levels: Levels, center: Floats | None) -> Floats:
+def spare_bytes(block: Array) -> int:
+    return SPARE_BYTES + int(block.nbytes) // 5
+
+
+def quantiles(block: np.ndarray, levels: Levels, center: Floats | None = None) -> Floats:
     (block,) = arrange(block)
-    rows, budget = block.shape[0] * block.shape[2], SPARE_BYTES + block.nbytes // 5
+    rows, budget = block.shape[0] * block.shape[2], spare_bytes(block)
     in_passes = rows * ranked_dtype(block, center).itemsize > budget or (
         rows >= BRACKETED_ROWS
         and block.size >= BRACKETED_VALUES

@@ -1,43 +1,35 @@
 """The backend for CuPy arrays. Work runs on the array's device, in CuPy's current stream."""
 
+from collections.abc import Callable
+from typing import Any
+
 from gpuscale.backends.base import Backend, Flags
 from gpuscale.backends.cuda import selection, statistics
 from gpuscale.backends.cuda.map_kernels import KERNELS
 from gpuscale.backends.cuda.mapping import CudaMapper
 from gpuscale.backends.cuda.tally import tally
 from gpuscale.maps import Map
-from gpuscale.selection.tally import Query, Tally
-from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe, PowerSums
-from gpuscale.typing import Array, Counts, Floats
+from gpuscale.typing import Array
+
+
+def _on_its_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(block: Array, *arguments: Any, **named: Any) -> Any:
+        with block.device:
+            return function(block, *arguments, **named)
+
+    return call
 
 
 class CudaBackend(Backend):
     name = "cuda"
     mappers = dict.fromkeys(KERNELS, CudaMapper)
 
-    def extrema(self, block: Array) -> Extrema:
-        with block.device:
-            return statistics.extrema(block)
-
-    def moments(self, block: Array, weights: Array | None = None) -> Moments:
-        with block.device:
-            return statistics.moments(block, weights)
-
-    def power_sums(self, block: Array, probe: PowerProbe) -> PowerSums:
-        with block.device:
-            return statistics.power_sums(block, probe)
-
-    def quantiles(self, block: Array, levels: Levels, center: Floats | None = None) -> Floats:
-        with block.device:
-            return selection.quantiles(block, levels, center)
-
-    def tally(self, block: Array, query: Query) -> Tally:
-        with block.device:
-            return tally(block, query)
-
-    def take_rows(self, block: Array, rows: Counts) -> Array:
-        with block.device:
-            return statistics.take_rows(block, rows)
+    extrema = staticmethod(_on_its_gpu(statistics.extrema))
+    moments = staticmethod(_on_its_gpu(statistics.moments))
+    power_sums = staticmethod(_on_its_gpu(statistics.power_sums))
+    quantiles = staticmethod(_on_its_gpu(selection.quantiles))
+    tally = staticmethod(_on_its_gpu(tally))
+    take_rows = staticmethod(_on_its_gpu(statistics.take_rows))
 
     def check(self, map: Map, block: Array) -> None:
         # An in-place transform may take no memory, so extrema are found only to word an error.

@@ -27,7 +27,6 @@ from gpuscale.backends.cuda.layout import (
 )
 from gpuscale.backends.cuda.norms import norm_launch
 from gpuscale.backends.cuda.reduction import batch_shape
-from gpuscale.costs import Cost
 from gpuscale.maps import Map, Pointwise, Quantile, UnitNorm
 from gpuscale.typing import Array
 
@@ -137,8 +136,8 @@ class PointwiseKernels(MapKernels):
 
     def _plan(self, shape: Triple, pack: int) -> Launch:
         geometry = Geometry.of(shape, contiguous_strides(shape))
-        # Each lane holds its own parameters, and only light maps have few enough for eight lanes.
-        pack = pack if self.map.cost is Cost.LIGHT else min(pack, 4)
+        # Each lane holds its own parameters, and only a line has few enough for eight lanes.
+        pack = pack if self.map.is_linear else min(pack, 4)
         batch = min(tuning.MAP_BYTES // (pack * self._itemsize), 8)
         types = self.formula, self.source, self.result, pack, batch
         columns = kernel(self.device, (self.header, "map.cu"), "map_columns", *types)

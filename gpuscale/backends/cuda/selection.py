@@ -35,7 +35,7 @@ _FILES = {
 }
 
 
-def quantiles(block: Array, levels: Levels, center: Floats | None) -> Floats:
+def quantiles(block: Array, levels: Levels, center: Floats | None = None) -> Floats:
     real = float_for(block.dtype) if center is None else FLOAT64
     count, features = len(levels.numerators), block.shape[1]
     sizes = SelectionSizes(block, count, _key_of(real))

@@ -9,7 +9,7 @@ from gpuscale.backends.cuda.code import template
 from gpuscale.backends.cuda.kernels import kernel
 from gpuscale.backends.cuda.layout import element_strides
 from gpuscale.backends.cuda.reduction import Statistic, reduce_columns, reduce_weighted
-from gpuscale.floats import FLOAT32, FLOAT64, float_for, split
+from gpuscale.floats import FLOAT32, FLOAT64, float_for, near_inverse, split
 from gpuscale.summaries import POWER_TERMS, Extrema, Moments, PowerProbe, PowerSums
 from gpuscale.typing import Array, Counts, Floats
 
@@ -28,7 +28,7 @@ def extrema(block: Array) -> Extrema:
     return Extrema(rows, found[0] < rows, found[1], found[2]).require_finite()
 
 
-def moments(block: Array, weights: Array | None) -> Moments:
+def moments(block: Array, weights: Array | None = None) -> Moments:
     found = _moments(block, weights, None)
     if not np.count_nonzero(found[3] < 0):
         return Moments(found[0], found[1], found[2], found[3])
@@ -37,8 +37,8 @@ def moments(block: Array, weights: Array | None) -> Moments:
     bounds = extrema(block)
     if weights is not None:
         bounds = extrema(cupy.where(weights > 0, block, np.nan))
-        weights = weights * float(_near_inverse(float(weights.max())))
-    prescale = _near_inverse(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
+        weights = weights * float(near_inverse(float(weights.max())))
+    prescale = near_inverse(np.fmax(np.fmax(-bounds.minimum, bounds.maximum), 0))
     mean, mean_low, std = _moments(block, weights, prescale)[1:] / prescale
     return Moments(found[0], mean, mean_low, np.abs(std))
 
@@ -52,14 +52,9 @@ def _moments(block: Array, weights: Array | None, prescale: Floats | None) -> Fl
     return reduce_columns(statistic, template("Moments", real), block, prescale)
 
 
-def _near_inverse(size: Floats | float) -> Floats:
-    """A power of two, by which multiplying is exact."""
-    return np.asarray(np.ldexp(1.0, -np.frexp(size)[1].clip(-1000, 1000)))
-
-
 def power_sums(block: Array, probe: PowerProbe) -> PowerSums:
     sides, features = probe.rate.shape
-    base = (probe.anchor + probe.offset) + probe.offset_low
+    base = probe.base
     is_wide = probe.precise or base.max() > _LARGEST_FLOAT32_BASE
     real = FLOAT64 if is_wide else float_for(block.dtype)
     with np.errstate(over="ignore", invalid="ignore"):

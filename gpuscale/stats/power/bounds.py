@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuscale.stats.power.sides import SIGNS, Sides, rise
+from gpuscale.maps.power_quick import SIGNS
+from gpuscale.stats.power.sides import Sides, rise
 from gpuscale.typing import Floats
 
 _LEAST_BASE = 1e-3

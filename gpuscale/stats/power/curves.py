@@ -7,7 +7,8 @@ import numpy as np
 
 from gpuscale.floats import two_sum
 from gpuscale.maps import Power, unit_anchor
-from gpuscale.stats.power.sides import SIGNS, Sides, log_of, rates, rise
+from gpuscale.maps.power_quick import SIGNS
+from gpuscale.stats.power.sides import Sides, log_of, rates, rise
 from gpuscale.typing import Floats
 
 _HUGE = 1e300

@@ -15,12 +15,13 @@ from gpuscale.backends.arrays import beside
 from gpuscale.backends.cpu.power_sums import power_sums
 from gpuscale.errors import BadColumnError
 from gpuscale.maps import Power
+from gpuscale.maps.power_quick import SIGNS
 from gpuscale.sources.base import Part, Source, power_sums_of
 from gpuscale.stats.power.bounds import RECOVERED, WELL_SEPARATED, Bounds
 from gpuscale.stats.power.curves import standardized
 from gpuscale.stats.power.likelihood import Likelihood
 from gpuscale.stats.power.outliers import bulk_extrema
-from gpuscale.stats.power.sides import SIGNS, Sides, rates
+from gpuscale.stats.power.sides import Sides, rates
 from gpuscale.summaries import Extrema, PowerProbe, PowerSums
 from gpuscale.typing import Counts, Floats
 

@@ -13,10 +13,9 @@ import numpy as np
 from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.formulas import log_ratio
 from gpuscale.maps import unit_anchor
+from gpuscale.maps.power_quick import SIGNS
 from gpuscale.summaries import Extrema, PowerProbe
 from gpuscale.typing import Floats
-
-SIGNS = np.array([[1.0], [-1.0]])
 
 _HEADROOM = 100.0
 """The most that rate * u may reach. Its exponential can still be squared, and is so large that
