@@ -1,10 +1,8 @@
-"""The eager plans as one operator, for `torch.compile`.
+"""The eager routes as one operator, for `torch.compile`.
 
 A graph's own formula must suit any statistics that are loaded later, and so computes in float64.
-A plan picks its precision from the buffers as it runs, and on a GPU it is one launch.
+A route picks its precision from the buffers as it runs, and on a GPU it is one launch.
 """
-
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,36 +13,36 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gpuscale.backends.dispatch import cuda_problem
 from gpuscale.backends.torch import mapping
-from gpuscale.costs import Cost
+from gpuscale.backends.torch.sweeps import Route
 from gpuscale.maps import Map
 from gpuscale.maps.base import Table
 from gpuscale.nn import state
 from gpuscale.nn.eager import EagerCalls
-from gpuscale.nn.slopes import Plan, has_slope, with_slope
+from gpuscale.nn.slopes import has_slope, with_slope
 
 _FEW_VALUES = {True: 1 << 16, False: 1 << 12}
-"""Below this many, for a light map and for others, float64 costs less than leaving the graph."""
+"""Below this many, for a linear map and for others, float64 costs less than leaving the graph."""
 # Earlier compilers cannot trace the questions in `_operator_pays`.
 _IS_SUPPORTED = torch.__version__ >= "2.9"
 
 _calls_by_buffer = WeakIdKeyDictionary()
 
 
-def operator_plan(
+def operator_route(
     map: Map, buffers: Table, table: Table, x: Tensor, axis: int, result: torch.dtype
-) -> Plan | None:
+) -> Route | None:
     """The operator, for a call that is being compiled. None where the formula has to serve."""
     if not _operator_pays(map, x) or any(row.requires_grad for row in table.values()):
         return None
     rows, names = list(buffers.values()), " ".join(buffers)
 
-    def plan(x: Tensor) -> Tensor:
+    def route(x: Tensor) -> Tensor:
         z: Tensor = torch.ops.gpuscale.scale.default(x, rows, names, map.inverse, axis, result)
         return z
 
     if not (x.requires_grad and torch.is_grad_enabled()):
-        return plan
-    return with_slope(plan, map, table, x, axis, result, False) if has_slope(map) else None
+        return route
+    return with_slope(route, map, table, x, axis, result, False) if has_slope(map) else None
 
 
 def _operator_pays(map: Map, x: Tensor) -> bool:
@@ -58,7 +56,7 @@ def _operator_pays(map: Map, x: Tensor) -> bool:
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
         and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu and not is_quick_on_cpu)
-        and not statically_known_true(x.numel() < _FEW_VALUES[map.cost is Cost.LIGHT])
+        and not statically_known_true(x.numel() < _FEW_VALUES[map.is_linear])
     )
 
 
@@ -78,23 +76,13 @@ def _scale(
         map = state.decode(ones | {"needs_float64": np.zeros(())}, invert)
         calls = _calls_by_buffer[rows[0]] = EagerCalls(map, buffers, list(map.table()))
     key = x.shape, x.stride(), x.dtype, axis, result
-    plan = calls.plans.get(key) or calls.keep(key, _plan(calls, x, axis, result))
-    return plan(x)
-
-
-def _plan(calls: EagerCalls, x: Tensor, axis: int, result: torch.dtype) -> Plan:
-    """The compiled code relies on the strides of `_output_for`."""
-    plan = calls.plan(False, x, axis, result) or partial(
-        mapping.apply_any, calls.map, calls.table, axis=axis, result=result
-    )
-    allocate = partial(torch.empty_like, dtype=result)
-    strides = allocate(x, device="meta").stride()
-
-    def laid_out(x: Tensor) -> Tensor:
-        z = plan(x)
-        return z if z.stride() == strides else allocate(x).copy_(z)
-
-    return laid_out
+    if (route := calls.routes.get(key)) is None:
+        route = calls.keep(key, calls.route(False, x, axis, result))
+    z = route(x) if route else mapping.apply_any(calls.map, calls.table, x, axis, result)
+    # The compiled code relies on the strides of `_output_for`.
+    if z.stride() == x.stride() or z.stride() == torch.empty_like(x, device="meta").stride():
+        return z
+    return torch.empty_like(x, dtype=result).copy_(z)
 
 
 def _output_for(

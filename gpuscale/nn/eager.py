@@ -15,18 +15,18 @@ from gpuscale.backends.cpu.ops import NumpyOps
 from gpuscale.backends.cpu.ranking import score_of
 from gpuscale.backends.torch import mapping
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, host_view
-from gpuscale.backends.torch.sweeps import quick_route
+from gpuscale.backends.torch.sweeps import Route, quick_route
 from gpuscale.inputs.base import InputOptions
 from gpuscale.inputs.torch_tensors import TorchTensor
 from gpuscale.maps import Map
 from gpuscale.maps.quantile import knots_of
 from gpuscale.maps.ragged import GroupKnots
 from gpuscale.nn import state
-from gpuscale.nn.slopes import Plan, has_slope, with_slope
+from gpuscale.nn.slopes import has_slope, with_slope
 from gpuscale.nn.streams import Streams, can_prepare_kernels
 from gpuscale.typing import Array, Floats
 
-MOST_PLANS = 256
+MOST_ROUTES = 256
 """Input shapes that are remembered, so that ever-changing shapes do not fill the memory."""
 
 _SEARCH_COST = 100
@@ -36,14 +36,14 @@ _address_of = Tensor.data_ptr
 
 
 class EagerCalls:
-    """The plans for one set of buffers. They hold for as long as `reads` says so.
+    """The routes for one set of buffers. They hold for as long as `reads` says so.
 
     Kernels read the buffers themselves. The CPU's routes derive numbers from them, so there the
     content is compared as well: no counter shows an edit through `.data` or from another process.
     """
 
     def __init__(self, map: Map, buffers: Mapping[str, Tensor], table: list[str]) -> None:
-        self.plans: dict[Any, Plan | None] = {}
+        self.routes: dict[Any, Route | None] = {}
         # While these aliases live, no other tensor can turn up at the same address.
         self._held = held = {name: buffer.detach() for name, buffer in buffers.items()}
         self._addresses = [_address_of(buffer) for buffer in held.values()]
@@ -56,7 +56,7 @@ class EagerCalls:
         self._ranked_with = b""
         if self._is_readable and first.is_cpu:
             rows = {name: buffer.numpy() for name, buffer in held.items()}
-            # Comparing every quantile can take longer than a call, so their plans see to it.
+            # Comparing every quantile can take longer than a call, so their routes see to it.
             watched = [name for name in table if name != "quantiles"]
             self._views = [rows[name].data for name in watched]
             self.map = state.decode(rows | {k: rows[k].copy() for k in watched}, map.inverse)
@@ -67,34 +67,45 @@ class EagerCalls:
         # `startswith` is the one comparison of bytes that copies nothing and runs at memory speed.
         return is_in_place and all(map(bytes.startswith, self._contents, self._views))
 
-    def keep(self, key: Any, plan: Any) -> Any:
-        if len(self.plans) >= MOST_PLANS:
-            self.plans.clear()
-        self.plans[key] = plan
-        return plan
+    def keep(self, key: Any, route: Any) -> Any:
+        if len(self.routes) >= MOST_ROUTES:
+            self.routes.clear()
+        self.routes[key] = route
+        return route
 
-    def plan(self, needs_gradient: bool, x: Tensor, axis: int, result: torch.dtype) -> Plan | None:
+    def route(
+        self, needs_gradient: bool, x: Tensor, axis: int, result: torch.dtype
+    ) -> Route | None:
         """None where only torch's own operators, over the buffers themselves, can serve."""
         if not (self._is_readable and x.numel() and (x.is_cpu or can_prepare_kernels(x))):
             return None
-        map, table = self.map, self.table
+        map: Any = self.map
+        table = self.table
+        is_clipped = needs_gradient and "clip_low" in table and not map.inverse
+        if is_clipped:
+            map = replace(map, clip=None)
         if needs_gradient and not has_slope(map):
             # A copy of the table is safe only where `reads` compares all of it.
             is_fixed = x.is_cpu and map.family != "lookup"
             return mapping.frozen(map, x, axis, result) if is_fixed else None
         options = InputOptions("ScalerLayer", "auto", axis)
-        plan = (self._on_cpu if x.is_cpu else self._on_gpu)(x, options, result)
-        return with_slope(plan, map, table, x, axis, result, x.is_cpu) if needs_gradient else plan
+        route = (self._on_cpu if x.is_cpu else self._on_gpu)(map, x, options, result)
+        if needs_gradient:
+            route = with_slope(route, map, table, x, axis, result, x.is_cpu)
+        if is_clipped:
+            bounds = table["clip_low"], table["clip_high"]
+            return lambda x: route(x).clip(*(bound.to(result, copy=True) for bound in bounds))
+        return route
 
-    def _on_cpu(self, x: Tensor, options: InputOptions, result: torch.dtype) -> Plan:
+    def _on_cpu(self, map: Map, x: Tensor, options: InputOptions, result: torch.dtype) -> Route:
         data = TorchTensor(x, options, result)
         order, shape, allocate = data.order, data.block_shape, _allocator(x, data.order, result)
         dtypes = NUMPY_DTYPES[x.dtype], NUMPY_DTYPES[result]
-        mapper: Any = cache(lambda: CpuBackend().prepare(self.map, *dtypes, None))
-        if self.map.family == "lookup" and not self.map.inverse:
+        mapper: Any = cache(lambda: CpuBackend().prepare(map, *dtypes, None))
+        if map.family == "lookup" and not map.inverse:
             quantiles = self.table["quantiles"].numpy()
             if _SEARCH_COST * (x.numel() + 1000) < quantiles.size:
-                mapper = cache(lambda: partial(_rank_in_table, self.map, quantiles))
+                mapper = cache(lambda: partial(_rank_in_table, map, quantiles))
             else:
                 mapper = partial(self._ranker, quantiles.data, dtypes)
 
@@ -104,7 +115,7 @@ class EagerCalls:
             mapper()(block, host_view(out).transpose(order).reshape(shape), False)
             return out
 
-        return quick_route(self.map, x, data.axis, result, by_numpy)
+        return quick_route(map, x, data.axis, result, by_numpy)
 
     def _ranker(self, quantiles: memoryview, dtypes: tuple[Any, Any]) -> Any:
         """The backend keeps search tables for each map object, so new quantiles take a new one."""
@@ -112,11 +123,10 @@ class EagerCalls:
             self.map, self._ranked_with = copy(self.map), bytes(quantiles)
         return CpuBackend().prepare(self.map, *dtypes, None)
 
-    def _on_gpu(self, x: Tensor, options: InputOptions, result: torch.dtype) -> Plan:
+    def _on_gpu(self, map: Any, x: Tensor, options: InputOptions, result: torch.dtype) -> Route:
         from gpuscale.backends.cuda.map_kernels import KERNELS
         from gpuscale.backends.cuda.tuning import PACK_BYTES
 
-        map: Any = self.map
         if map.family == "lookup":
             # The launch must suit whatever the buffers come to hold: every row, and any size.
             map = replace(map, quantiles=np.broadcast_to(1e300, self.table["quantiles"].shape))
@@ -167,7 +177,7 @@ def _rank_in_table(map: Any, quantiles: Floats, block: Array, out: Array, check:
         out[...] = score_of(*knots.rank(x, levels, map.normal), map.normal, np.empty_like(x))
 
 
-def _allocator(x: Tensor, order: list[int], result: torch.dtype) -> Plan:
+def _allocator(x: Tensor, order: list[int], result: torch.dtype) -> Route:
     """Gives dense outputs whose axes lie in memory in that order."""
     if x.permute(order).is_contiguous():
         return torch.empty_like if result == x.dtype else partial(torch.empty_like, dtype=result)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gpuscale.backends.torch import mapping
 from gpuscale.backends.torch.ops import is_untraced
+from gpuscale.backends.torch.sweeps import Route
 from gpuscale.inputs.base import reshape_error
 from gpuscale.inputs.dense import feature_axis
 from gpuscale.nn import state
 from gpuscale.nn.base import HALVES, ScalingModule, is_autocast
 from gpuscale.nn.eager import EagerCalls
-from gpuscale.nn.slopes import Plan
 from gpuscale.nn.statistics import Statistics
 from gpuscale.scalers.base import Scaler, Transformer
 
@@ -91,13 +91,13 @@ class ScalerLayer(ScalingModule):
                 autocast,
                 needs_gradient,
             )
-            plan: Plan | None = eager.plans.get(key)
-            if plan is None:
-                make = partial(eager.plan, needs_gradient)
-                plan = eager.keep(key, self._plan(statistics, x, dtype, make))
-            if plan is not None:
-                return plan(x.resolve_neg() if x.is_neg() else x)
-        return self._plan(statistics, x, dtype, partial(_by_operators, statistics))(x)
+            route: Route | None = eager.routes.get(key)
+            if route is None:
+                make = partial(eager.route, needs_gradient)
+                route = eager.keep(key, self._route(statistics, x, dtype, make))
+            if route is not None:
+                return route(x.resolve_neg() if x.is_neg() else x)
+        return self._route(statistics, x, dtype, partial(_by_operators, statistics))(x)
 
     def _start_eager_calls(self, statistics: Statistics, x: Tensor) -> EagerCalls:
         self._check(statistics, x)
@@ -113,14 +113,16 @@ class ScalerLayer(ScalingModule):
         if statistics.width:
             self._require_values(statistics, x)
 
-    def _plan(self, statistics: Statistics, x: Tensor, dtype: torch.dtype | None, make: Any) -> Any:
+    def _route(
+        self, statistics: Statistics, x: Tensor, dtype: torch.dtype | None, make: Any
+    ) -> Any:
         """Check a call, and give the function for it. That is None if `make` gives None."""
         result = dtype or self._result_dtype(x)
         self._check(statistics, x)
         width, frame = statistics.width, statistics.shapes.get("column_order", (0,))[0]
         if self.invert and width == 1 and not frame and x.ndim != 1:
-            plan = make(x.reshape(-1), 1, result)
-            return None if plan is None else lambda x: plan(x.reshape(-1)).reshape(x.shape)
+            route = make(x.reshape(-1), 1, result)
+            return None if route is None else lambda x: route(x.reshape(-1)).reshape(x.shape)
         axis = feature_axis(x.ndim, self.channel_axis, self.scaler_name)
         if x.ndim == 1 and (width > 1 or not self._takes_vectors):
             raise reshape_error("1D")
@@ -130,13 +132,13 @@ class ScalerLayer(ScalingModule):
         def places() -> Tensor:
             return statistics.column_order[:width].round().to(x.device, torch.int64)
 
-        plan = make(x.index_select(axis, places()), axis, result)
+        route = make(x.index_select(axis, places()), axis, result)
 
         def among_others(x: Tensor) -> Tensor:
             index = places()
-            return x.to(result).index_copy(axis, index, plan(x.index_select(axis, index)))
+            return x.to(result).index_copy(axis, index, route(x.index_select(axis, index)))
 
-        return None if plan is None else among_others
+        return None if route is None else among_others
 
     def _is_whole_frame(self, statistics: Statistics, given: int, frame: int) -> bool:
         """Whether input of that width is the fitted frame, and not just the features."""
@@ -161,17 +163,17 @@ class ScalerLayer(ScalingModule):
         return f"invert={self.invert}, channel_axis={self.channel_axis}"
 
 
-def _by_operators(statistics: Statistics, x: Tensor, axis: int, result: torch.dtype) -> Plan:
+def _by_operators(statistics: Statistics, x: Tensor, axis: int, result: torch.dtype) -> Route:
     """The careful formula over the buffers, for autograd, compilers and exporters."""
     map, table = statistics.map, statistics.table()
     if torch.onnx.is_in_onnx_export() and (rows := statistics.rows_for_onnx):
         return mapping.frozen(state.decode(rows, map.inverse), x, axis, result)
     buffers = {name: getattr(statistics, name) for name in statistics.shapes}
     if torch.compiler.is_dynamo_compiling():
-        from gpuscale.nn.compiled import operator_plan  # It imports the compiler, which is slow.
+        from gpuscale.nn.compiled import operator_route  # It imports the compiler, which is slow.
 
-        if (plan := operator_plan(map, buffers, table, x, axis, result)) is not None:
-            return plan
+        if (route := operator_route(map, buffers, table, x, axis, result)) is not None:
+            return route
     if torch.compiler.is_compiling():
         # torch 2.6 exports no buffer that is left untouched.
         buffers = {name: row.clone() for name, row in buffers.items()}

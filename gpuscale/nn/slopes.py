@@ -1,6 +1,5 @@
-"""Gradients for a plan that autograd cannot see into: one product with the map's derivative."""
+"""Gradients for a route that autograd cannot see into: one product with the map's derivative."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
 
@@ -9,10 +8,8 @@ from torch import Tensor
 
 from gpuscale.backends.torch.mapping import broadcastable, holding_dtype
 from gpuscale.backends.torch.ops import OPS
-from gpuscale.costs import Cost
+from gpuscale.backends.torch.sweeps import Route
 from gpuscale.maps.base import Table
-
-Plan = Callable[[Tensor], Tensor]
 
 
 def has_slope(map: Any) -> bool:
@@ -22,41 +19,34 @@ def has_slope(map: Any) -> bool:
 
 
 def with_slope(
-    plan: Plan, map: Any, table: Table, x: Tensor, axis: int, result: torch.dtype, is_fixed: bool
-) -> Plan:
-    """The plan, differentiable for tensors like x. `is_fixed` says that the table never changes."""
+    route: Route, map: Any, table: Table, x: Tensor, axis: int, result: torch.dtype, is_fixed: bool
+) -> Route:
+    """The route, with gradients for tensors like x. `is_fixed` says that the table won't change."""
     dtype, rows = holding_dtype(x.dtype, result), broadcastable(table, x.ndim - 1 - axis)
-    if map.cost is not Cost.LIGHT:
-        return lambda x: _Curved.apply(x, plan, lambda x: map.slope_at(OPS, x.double(), rows))
+    if not map.is_linear:
+        return lambda x: _Sloped.apply(
+            x, route, lambda x: map.slope_at(OPS, x.double(), rows), True
+        )
 
     def slope() -> Tensor:
         return cast(Tensor, map.slope(rows)).to(dtype)
 
     current = cache(slope) if is_fixed else slope
-    return lambda x: _Straight.apply(x, plan, current())
+    return lambda x: _Sloped.apply(x, route, lambda _: current(), False)
 
 
-class _Straight(torch.autograd.Function):
+class _Sloped(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, plan: Plan, slope: Tensor) -> Tensor:
-        context.slope = slope
-        return plan(x)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * context.slope, None, None
-
-
-class _Curved(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, plan: Plan, slope_at: Plan) -> Tensor:
-        context.slope, context.slope_at = slope_at(x), slope_at
-        context.save_for_backward(x)
-        return plan(x)
+    def forward(context: Any, x: Tensor, route: Route, slope_at: Route, is_curved: bool) -> Tensor:
+        context.slope, context.slope_at, context.is_curved = slope_at(x), slope_at, is_curved
+        if is_curved:
+            context.save_for_backward(x)
+        return route(x)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        slope = context.slope
         # A second derivative needs the slope's own steps recorded.
-        is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        slope = context.slope_at(*context.saved_tensors) if is_recorded else context.slope
-        return gradient * slope, None, None
+        if context.is_curved and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            slope = context.slope_at(*context.saved_tensors)
+        return gradient * slope, None, None, None

@@ -85,7 +85,7 @@ class Each(torch.nn.Module):
 
 
 def every_route(layer, x):
-    """By the eager plans, without a gradient and with one, and by the operators of a graph."""
+    """By the eager routes, without a gradient and with one, and by the operators of a graph."""
     return layer(x), layer(x.clone().requires_grad_()), torch.func.vmap(layer)(x[None])[0]
 
 

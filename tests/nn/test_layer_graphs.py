@@ -244,7 +244,7 @@ def test_exports_and_function_transforms_of_a_large_batch_keep_to_torchs_operato
     x = x.repeat(60, 1)
     for strict in False, True:
         assert "ops.gpuscale" not in torch.export.export(layer, (x,), strict=strict).module().code
-    mapped = torch.compile(torch.func.vmap(layer), fullgraph=True, backend="aot_eager")
+    mapped = torch.compile(torch.func.vmap(layer.forward), fullgraph=True, backend="aot_eager")
     assert_matches(mapped(x[None])[0], method(x), "log1p")
     slope = torch.func.grad(lambda x: layer(x).sum())
     torch.testing.assert_close(torch.compile(slope, fullgraph=True, backend="eager")(x), slope(x))

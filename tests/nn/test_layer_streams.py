@@ -99,7 +99,7 @@ def test_a_load_waits_for_a_call_on_a_side_stream(cuda, watcher, monkeypatch, wa
     cuda.track(*layer.buffers())
     with cuda.stream(cuda.side):
         layer(X)
-    layer.float()(X)  # A cast drops the plans, and must not forget the stream.
+    layer.float()(X)  # A cast drops the routes, and must not forget the stream.
 
     def copy_on_the_current_stream(target, source):
         with cuda.current.for_cupy():
@@ -136,6 +136,18 @@ def test_an_affine_gradient_takes_the_fused_launch(cuda, emulator):
     first.to_torch(invert=True)(X.requires_grad_()).sum().backward()
     assert len(emulator.launches) == 1
     assert_matches(X.grad[0], torch.tensor(first.scale_).float(), "standard")
+
+
+@pytest.mark.parametrize("name", ["clip", "yeo-johnson"])
+def test_a_clipped_or_curved_gradient_takes_the_fused_launch(cuda, emulator, name):
+    X, first, _ = two_fits(name)
+    layer = first.to_torch()
+    want = torch.func.grad(lambda x: layer(x).sum())(X)
+    z = layer(X.requires_grad_())
+    z.sum().backward()
+    assert len(emulator.launches) == 1
+    assert_matches(z, expected(first.transform, X.detach()), name)
+    assert_matches(X.grad, want, name)
 
 
 @pytest.mark.parametrize("name", ["standard", "yeo-johnson", "normal"])

@@ -15,7 +15,6 @@ from gpuscale.backends.torch import quantile
 from gpuscale.backends.torch.bridge import NUMPY_DTYPES, float_dtype
 from gpuscale.backends.torch.constants import Constant
 from gpuscale.backends.torch.ops import OPS
-from gpuscale.costs import Cost
 from gpuscale.floats import FLOAT32, fits_float32
 from gpuscale.maps import Map
 from gpuscale.maps.base import Table
@@ -31,7 +30,7 @@ def holding_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
 
 def precision_of(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dtype:
     """The narrowest dtype in which the careful formula meets the tolerance, for these values."""
-    if map.inverse and map.cost is not Cost.LIGHT:
+    if map.inverse and not map.is_linear:
         return torch.float64  # These magnify the rounding of their first steps.
     precision = map.precision(NUMPY_DTYPES[source], NUMPY_DTYPES[result])
     return torch.float32 if precision == FLOAT32 else torch.float64
@@ -49,7 +48,7 @@ def apply_any(map: Map, table: Table, x: Tensor, axis: int, result: torch.dtype)
 
 def is_straight(map: Any) -> bool:
     """Whether the map is affine, up to a hard clip."""
-    return map.family == "pointwise" and map.cost is Cost.LIGHT and map.soft_clip is None
+    return map.is_linear and map.soft_clip is None
 
 
 def _along_line(map: Any, table: Table, x: Tensor) -> Tensor:

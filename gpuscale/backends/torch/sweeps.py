@@ -92,6 +92,8 @@ class TensorSweeps(Sweeps):
             (_as_method(step, in_place=number > 0), [bound(each) for each in places])
             for number, (step, places) in enumerate(self._steps)
         ]
+        if self._bound[-1][0] in (Tensor.clip, Tensor.clip_):  # Far faster with plain numbers.
+            self._bound[-1][1][:] = [each.item() for each in self._bound[-1][1]]
         self._pin = [bound(place) for place in self._pinned]
         if self._pin:  # A column with nothing to pin has NaN as its input, and any output.
             self._pin[1] = self._pin[1].nan_to_num(0, 0, 0)
