@@ -185,7 +185,7 @@ class RunningScaler(ScalingModule, Float64Buffers):
 def _bounds(clip: Any) -> tuple[float, float] | None:
     if clip is None:
         return None
-    bounds = (-clip, clip) if isinstance(clip, Real) and not isinstance(clip, bool) else clip
+    bounds: Any = (-clip, clip) if isinstance(clip, Real) and not isinstance(clip, bool) else clip
     is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
     if not (is_pair and all(isinstance(b, Real) for b in bounds) and bounds[0] < bounds[1]):
         raise ValueError(f"clip must be a positive number, (low, high) or None. Got {clip!r}.")
@@ -201,9 +201,10 @@ def _device_moments(rows: Tensor) -> Moments:
         zeros: Any = rows.new_zeros(rows.shape[1], dtype=torch.float64)
         return Moments(zeros, zeros, zeros, zeros)
     found, shrink, count = measure(rows.double(), rows.dtype, None, "standard", (0,))
-    mean, low, std = (part if shrink is None else part / shrink for part in found[:3])
-    std = std.clamp(max=LARGEST)
-    return Moments(*(part[0] for part in (count.double(), mean, low, std)))
+    parts: list[Any] = [found.loc, found.loc_low, found.spread]
+    mean, low, std = (part[0] if shrink is None else (part / shrink)[0] for part in parts)
+    counts: Any = count[0].double()
+    return Moments(counts, mean, low, std.clamp(max=LARGEST))
 
 
 @np.errstate(over="raise", under="raise", invalid="raise")

@@ -20,7 +20,7 @@ class Observed(NamedTuple):
     values: Tensor
     weights: Tensor | None
     """1 or 0. None if all are observed. In a window with nothing observed, all zeros count."""
-    count: Tensor
+    counts: Tensor
     dims: tuple[int, ...]
     may_read: bool = False
     """Whether values may steer the work: they are on the CPU, and nothing records them."""
@@ -31,17 +31,16 @@ class Observed(NamedTuple):
         """It may overwrite them."""
         return values if self.weights is None else values.mul_(self.weights)
 
-    @property
     def spare(self) -> Tensor | None:
         """The values, if they are a copy that may be overwritten."""
         return self.values if self.may_read and self.weights is not None else None
 
     def magnitudes(self) -> Tensor:
         """It may overwrite the values."""
-        return self.values.abs() if self.spare is None else self.spare.abs_()
+        return self.values.abs() if self.spare() is None else self.values.abs_()
 
     def mean(self, values: Tensor) -> Tensor:
-        return values.sum(self.dims, keepdim=True) / self.count
+        return values.sum(self.dims, keepdim=True) / self.counts
 
     def holes(self) -> Tensor | None:
         """Infinity where unobserved, and else 0. On the CPU, adding it is quicker than `where`."""
@@ -55,8 +54,8 @@ class Observed(NamedTuple):
         # NumPy's sort is vectorised, and ten times quicker.
         rows = torch.from_numpy(np.sort(rows.numpy())) if self.may_read else rows.sort().values
         steps = torch.arange(levels, dtype=values.dtype, device=values.device) / (levels - 1)
-        place = (self.count.reshape(*rows.shape[:-1], 1) - 1) * steps
-        below, shape = place.floor(), (*self.count.shape, levels)
+        place = (self.counts.reshape(*rows.shape[:-1], 1) - 1) * steps
+        below, shape = place.floor(), (*self.counts.shape, levels)
         lower, upper = (rows.gather(-1, rank.long()) for rank in (below, place.ceil()))
         return Neighbours(lower.view(shape), upper.view(shape), (place - below).view(shape))
 

@@ -4,6 +4,7 @@ It works in the input's own precision, and gives up if the statistics show that 
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,12 +41,12 @@ def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStat
         scale = scale if is_empty is None else scale.masked_fill_(is_empty, 1)
     else:
         # On so few values, NumPy's calls are the quicker.
-        on_host = Found(*(part if part is None else part.numpy() for part in found))
+        on_host: list[Any] = [part if part is None else part.numpy() for part in found]
         scale = spread
-        scale.numpy()[method.is_constant(on_host, epsilon_of(x.dtype))] = 1
+        scale.numpy()[method.is_constant(Found(*on_host), epsilon_of(x.dtype))] = 1
 
     # On large tensors, the page faults of a new one cost more than the arithmetic.
-    gaps, spare = work, observed.spare
+    gaps, spare = work, observed.spare()
     if loc is not None:
         gaps = spare = torch.sub(work, loc, out=spare)
     if loc_low is not None:

@@ -3,7 +3,7 @@
 Autograd, compilers and exporters can follow it, and on a GPU it does not wait.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,14 +40,15 @@ def _choose(condition: Tensor, number: float, otherwise: Tensor) -> Tensor:
 
 
 def _times(found: Found, factor: Tensor) -> Found:
-    return Found(*(v if v is None or v.dtype == torch.bool else v * factor for v in found))
+    parts: list[Any] = [v if v is None or v.dtype == torch.bool else v * factor for v in found]
+    return Found(*parts)
 
 
 class Measured(NamedTuple):
     found: Found
     """Times `shrink`, unless that is None."""
     shrink: Tensor | None
-    count: Tensor
+    counts: Tensor
 
 
 def measure(

@@ -22,7 +22,8 @@ def is_integer(value: object) -> bool:
 
 
 def checked_eps(eps: Any) -> float:
-    if not isinstance(eps, Real) or isinstance(eps, bool) or not (eps == 0 or 1e-38 <= eps <= 1e38):
+    is_number = isinstance(eps, Real) and not isinstance(eps, bool)
+    if not is_number or not (eps == 0 or 1e-38 <= eps <= 1e38):
         raise ValueError(f"eps must be 0, or a number from 1e-38 to 1e38. Got {eps!r}.")
     return float(eps)
 
