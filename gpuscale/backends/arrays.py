@@ -55,11 +55,14 @@ def upload(array: np.ndarray) -> Array:
 
 
 def copy_into(target: Array, source: Array) -> None:
-    """Write an array from the host or from another GPU over a GPU's array of its shape.
+    """Write an array over one of its shape that lives elsewhere: on a GPU, or on the host.
 
     The copy follows the work on each GPU's current stream, and later work follows the copy. A
     contiguous target takes no kernel, so that works without NVRTC too.
     """
+    if isinstance(target, np.ndarray):
+        target[...] = move(source, None)
+        return
     order: Literal["C", "F"] = "C" if target.flags.c_contiguous else "F"
     with target.device:
         if not (target.flags.c_contiguous or target.flags.f_contiguous):

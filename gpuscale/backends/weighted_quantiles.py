@@ -29,8 +29,8 @@ def weighted_quantiles(block: Array, weights: Array, levels: Levels) -> Floats:
     xp, features, rows = namespace(weights), block.shape[1], weights.size
     dtype, length = float_for(block.dtype), max(rows, len(levels.numerators))
 
-    def of_group(group: slice) -> tuple[Array, ...]:
-        values = move(block[:, group], home_of(weights))
+    def of_panel(panel: slice) -> tuple[Array, ...]:
+        values = move(block[:, panel], home_of(weights))
         if xp is not np:
             columns = values.swapaxes(0, 1).astype(dtype, order="C").reshape(-1, rows)
             return _neighbours(columns, flat, unit, levels)
@@ -44,7 +44,7 @@ def weighted_quantiles(block: Array, weights: Array, levels: Levels) -> Floats:
         # In units of a power of two, the sums keep their digits and cannot overflow.
         unit = 2.0 ** -max(math.frexp(float(flat.max()))[1], -1000)
         width = spare_bytes(block) // (VALUE_BYTES * length)
-        found = zip(*map(of_group, spans(features, width)), strict=True)
+        found = zip(*map(of_panel, spans(features, width)), strict=True)
         infinite, lower, upper = (move(xp.concatenate(each), None) for each in found)
     if infinite.any():
         raise infinity_in(int(infinite.argmax()))

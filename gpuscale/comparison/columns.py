@@ -11,7 +11,7 @@ from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import Series, places_of, selected_names
 from gpuscale.inputs.integers import coarse_columns, require_resolution
 from gpuscale.inputs.readers import as_table, read
-from gpuscale.inputs.tables.base import Table
+from gpuscale.inputs.tables.base import FrameTable
 from gpuscale.scalers.features import require_frame
 
 Name: TypeAlias = str | int
@@ -37,7 +37,7 @@ def read_columns(X: Any, options: InputOptions) -> dict[Name, Column]:
     return dict(zip(data.labels or range(data.n_features), _columns_of(data), strict=True))
 
 
-def _read_series(table: Table, options: InputOptions) -> Column:
+def _read_series(table: FrameTable, options: InputOptions) -> Column:
     try:
         return _columns_of(Series(table.native, options, table))[0]
     except BadColumnError as error:

@@ -11,7 +11,6 @@ import numpy as np
 from gpuscale.groups.fit import Call, GroupFit, input_options
 from gpuscale.groups.fitting import choose_columns, fit_all_rows, fit_groups, open_for_fit
 from gpuscale.groups.integers import huge_features
-from gpuscale.groups.joining import join
 from gpuscale.groups.keys import Keys, key_in_row
 from gpuscale.groups.padding import Columns
 from gpuscale.groups.pieces import Fitter, Piece
@@ -19,6 +18,7 @@ from gpuscale.groups.rows import naming_groups, require_keys
 from gpuscale.groups.tables import TableBuilder
 from gpuscale.inputs.readers import as_table
 from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.joining import join
 from gpuscale.scalers.standard import StandardScaler
 from gpuscale.sources.base import Op, S, Source
 from gpuscale.streams.dask import DaskFrame

@@ -17,13 +17,13 @@ from gpuscale.inputs.dense import wait_for
 from gpuscale.inputs.frames import selected_names
 from gpuscale.inputs.integers import require_resolution
 from gpuscale.inputs.readers import as_table
-from gpuscale.inputs.tables.base import Table
+from gpuscale.inputs.tables.base import FrameTable
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.features import column_names, require_frame
 from gpuscale.typing import Array
 
 
-def choose_columns(scaler: Scaler, table: Table, by: Sequence[Any]) -> None:
+def choose_columns(scaler: Scaler, table: FrameTable, by: Sequence[Any]) -> None:
     """Set the scaler's `columns` to the names to scale, which leave out the keys."""
     require_keys(by, table.names)
     columns = column_names(scaler.columns)

@@ -18,7 +18,7 @@ from gpuscale.backends.cpu import threads
 from gpuscale.backends.cpu.scratch import scratch
 from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.dispatch import backend_for
-from gpuscale.backends.sparse.groups import similar_lines
+from gpuscale.backends.sparse.padding import similar_lines
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.dense import float_dtype

@@ -1,5 +1,7 @@
 """A fit by groups as the fields of a file, and back."""
 
+from collections.abc import Callable
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,6 @@ from gpuscale.groups.fit import GroupFit
 from gpuscale.groups.keys import Keys, key_columns
 from gpuscale.groups.tables import GroupTable, RaggedTable, WideTable
 from gpuscale.maps.ragged import stored_levels
-from gpuscale.scalers import stored
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.quantile import QuantileTransformer
 from gpuscale.scalers.stored import LOCATION, Field, Nested, Values, require
@@ -24,7 +25,51 @@ class _Levels(Field):
         return np.array(value, np.int64)
 
 
-_KEYS = stored.Keys(None, needed=True)
+_DATE_READERS: dict[str, Callable[[str], Any]] = {
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "datetime64": np.datetime64,
+}
+
+
+class KeyList(Field):
+    """A list of any length: strings, numbers, booleans, dates, or tuples of those."""
+
+    def read(self, scaler: Any, attribute: str) -> list[Any]:
+        return [_written_key(key) for key in getattr(scaler, attribute)]
+
+    def parse(self, name: str, value: Any, features: int) -> list[Any]:
+        require(isinstance(value, list) and len(value), f"{name!r} must be a list of keys")
+        keys = [_parsed_key(name, key) for key in value]
+        require(len(set(keys)) == len(keys), f"{name!r} has the same key twice")
+        return keys
+
+
+def _written_key(key: Any) -> Any:
+    if isinstance(key, np.datetime64):
+        return {"datetime64": str(key)}
+    if isinstance(key, date):
+        return {"datetime" if isinstance(key, datetime) else "date": key.isoformat()}
+    if isinstance(key, tuple | list | np.ndarray):
+        return [_written_key(part) for part in key]
+    # Anything else is left for `parse` to refuse, which `save` runs too.
+    is_scalar = isinstance(key, np.generic) and key.dtype.kind in "biufU"
+    return key.item() if is_scalar else key
+
+
+def _parsed_key(name: str, key: Any) -> Any:
+    if isinstance(key, str | int | float):
+        return key
+    if isinstance(key, list) and key:
+        return tuple(_parsed_key(name, part) for part in key)
+    if isinstance(key, dict) and len(key) == 1:
+        ((kind, text),) = key.items()
+        if kind in _DATE_READERS and isinstance(text, str):
+            return _DATE_READERS[kind](text)
+    raise ValueError(f"{name!r} holds {key!r:.40}, which is not a string, a number or a date")
+
+
+_KEYS = KeyList(None, needed=True)
 FIELDS = {
     "keys": _KEYS,
     "first_group": Nested(None, needed=True),

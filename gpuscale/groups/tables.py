@@ -8,11 +8,11 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from sklearn.base import clone
 
-from gpuscale.groups.joining import Joiner
 from gpuscale.groups.pieces import Piece
 from gpuscale.maps import Map
 from gpuscale.maps.ragged import RaggedQuantile, first_rows, stored_levels
 from gpuscale.scalers.base import Scaler
+from gpuscale.scalers.joining import Joiner
 from gpuscale.scalers.quantile import QuantileTransformer
 from gpuscale.typing import Counts, Floats
 

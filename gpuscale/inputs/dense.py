@@ -170,7 +170,10 @@ class Dense(Data):
             return self.hand_back(result)
 
     def source(self, cost: Cost, sample_weight: Any = None) -> Source:
-        weights = None if sample_weight is None else self._weights(sample_weight)
+        weights = None
+        if sample_weight is not None:
+            weights = read_weights(sample_weight, self.array.shape[int(self.axis == 0)])
+            weights = self.per_row(move(weights, home_of(self.array)))
         source = source_of(self.feature_block(), weights, self.options.device, cost)
         source.epsilon = self.epsilon
         return source
@@ -230,13 +233,13 @@ class Dense(Data):
     def position_of(self, column: int) -> int:
         return column if self.positions is None else self.positions[column]
 
-    def _weights(self, sample_weight: Any) -> Array:
-        """One weight for each entry of the first axis that is not the features', as a block."""
-        array, sample_axis = self.array, int(self.axis == 0)
-        weights = move(read_weights(sample_weight, array.shape[sample_axis]), home_of(array))
-        along = [-1 if axis == sample_axis else 1 for axis in range(array.ndim)]
-        shape = [1 if axis == self.axis else size for axis, size in enumerate(array.shape)]
+    def per_row(self, values: Array) -> Array:
+        """A value for each entry of the first axis but the features', as (outer, 1, inner)."""
+        shape, row_axis = list(self.array.shape), int(self.axis == 0)
+        if len(shape) > 1 and not self.options.one_feature:
+            shape[self.axis] = 1
         outer, _, inner = self.block_shape
-        with beside(array):
-            spread = namespace(array).broadcast_to(weights.reshape(along), shape)
+        with beside(values):
+            along = values.reshape([-1 if axis == row_axis else 1 for axis in range(len(shape))])
+            spread = namespace(values).broadcast_to(along, shape)
             return spread.transpose(self.order).reshape(outer, 1, inner)

@@ -18,7 +18,7 @@ from gpuscale.inputs.dense import Dense, epsilon_of, float_dtype, largest_of
 from gpuscale.inputs.integers import is_wide
 from gpuscale.inputs.placement import apply_map
 from gpuscale.inputs.sparse import Sparse
-from gpuscale.inputs.tables.base import DTypes, NewColumns, Table
+from gpuscale.inputs.tables.base import DTypes, FrameTable, NewColumns
 from gpuscale.inputs.tables.pandas import PandasTable
 from gpuscale.maps import Map
 from gpuscale.typing import Array, Floats
@@ -55,7 +55,7 @@ class _Columns(Dense):
 
     is_matched_by_name = True
 
-    def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
+    def __init__(self, original: Any, options: InputOptions, table: FrameTable) -> None:
         width = len(table.names)
         shape = (table.count_rows(),) if self.is_vector else (table.count_rows(), width)
         require_samples(shape, width, options.estimator)
@@ -87,7 +87,7 @@ class Series(_Columns):
 
     is_vector = True
 
-    def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
+    def __init__(self, original: Any, options: InputOptions, table: FrameTable) -> None:
         order = options.order
         if order and 1 < len(order.frame) == table.count_rows():
             index, name = table.pandas_index(), order.scaled[0]
@@ -114,7 +114,7 @@ class Series(_Columns):
 class Frame(_Columns):
     """A frame whose columns are all scaled. As in scikit-learn, the result is an array."""
 
-    def __init__(self, original: Any, options: InputOptions, table: Table) -> None:
+    def __init__(self, original: Any, options: InputOptions, table: FrameTable) -> None:
         self.names = feature_names(table.names)
         if self.names is None and options.columns is None:
             self.other_labels = table.names
@@ -158,7 +158,7 @@ class Frame(_Columns):
 class NamedColumns(Frame):
     """The columns that `columns=` names. The result is the frame, with those columns replaced."""
 
-    def __init__(self, original: Any, options: InputOptions, whole: Table) -> None:
+    def __init__(self, original: Any, options: InputOptions, whole: FrameTable) -> None:
         if callable(options.columns):
             options = replace(options, columns=selected_names(whole, options.columns))
         self.whole, self.places = whole, places_of(whole, options.columns)
@@ -208,14 +208,14 @@ class NamedColumns(Frame):
         return self.whole.like(result).as_frame(library, self.table.count_rows())
 
 
-def places_of(table: Table, names: Any) -> list[int]:
+def places_of(table: FrameTable, names: Any) -> list[int]:
     place_of = {name: place for place, name in enumerate(table.names)}
     if missing := [name for name in names if name not in place_of]:
         raise ValueError(f"X lacks {missing}, which the 'columns' parameter names.")
     return [place_of[name] for name in names]
 
 
-def selected_names(table: Table, selector: Callable[[Any], Any]) -> tuple[Any, ...]:
+def selected_names(table: FrameTable, selector: Callable[[Any], Any]) -> tuple[Any, ...]:
     """What a callable `columns` picks. It may give names, positions or a mask."""
     frame, names = table.native, table.names
     if is_instance(selector, "sklearn.compose", "make_column_selector"):
@@ -234,7 +234,7 @@ def selected_names(table: Table, selector: Callable[[Any], Any]) -> tuple[Any, .
     return distinct_names(values)
 
 
-def read_table(X: Any, options: InputOptions, table: Table) -> Data:
+def read_table(X: Any, options: InputOptions, table: FrameTable) -> Data:
     if len(set(table.names)) < len(table.names):
         repeated = {name for name in table.names if table.names.count(name) > 1}
         raise ValueError(

@@ -13,7 +13,7 @@ from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.frames import Series, read_table
 from gpuscale.inputs.labelled import read_labelled
 from gpuscale.inputs.sparse import read_sparse
-from gpuscale.inputs.tables.base import Table
+from gpuscale.inputs.tables.base import FrameTable
 from gpuscale.inputs.tables.find import frame_as_table, series_as_table
 from gpuscale.inputs.tables.mapping import MappingTable
 from gpuscale.inputs.tensors import read_foreign, read_tensor
@@ -44,7 +44,7 @@ def read(X: Any, options: InputOptions) -> Data:
     return read_array_like(X, options)
 
 
-def as_table(X: Any) -> Table | None:
+def as_table(X: Any) -> FrameTable | None:
     """X, if it is a frame or a mapping of columns."""
     if table := frame_as_table(X):
         return table

@@ -59,15 +59,15 @@ def _view(tensor: torch.Tensor) -> Array:
     return require_cupy().from_dlpack(torch.to_dlpack(tensor))
 
 
-def _by_operators(map: Map, tensor: torch.Tensor, layout: Dense) -> torch.Tensor:
+def _by_operators(map: Map, tensor: torch.Tensor, data: Dense) -> torch.Tensor:
     """The transform in torch's own operators, which autograd and `torch.func` can follow."""
-    if layout.options.one_feature:
+    if data.options.one_feature:
         return apply_once(map, tensor.reshape(-1), 1).reshape(tensor.shape)
-    if layout.positions is None:
-        return apply_once(map, tensor, layout.axis)
-    index = torch.tensor(layout.positions, device=tensor.device)
-    scaled = apply_once(map, tensor.index_select(layout.axis, index), layout.axis)
-    return tensor.to(scaled.dtype).index_copy(layout.axis, index, scaled)
+    if data.positions is None:
+        return apply_once(map, tensor, data.axis)
+    index = torch.tensor(data.positions, device=tensor.device)
+    scaled = apply_once(map, tensor.index_select(data.axis, index), data.axis)
+    return tensor.to(scaled.dtype).index_copy(data.axis, index, scaled)
 
 
 class TorchTensor(Dense):

@@ -44,8 +44,8 @@ def describe(scaler: Any) -> Values:
         **unfitted,
         "backend": state.get("backend_"),
         "features": {
-            "count": _plain(scaler._width()),
-            **{key: _plain(state.get(attribute)) for key, attribute in _NAME_LISTS.items()},
+            "count": _as_json(scaler._width()),
+            **{key: _as_json(state.get(attribute)) for key, attribute in _NAME_LISTS.items()},
             **({"labels": labels} if _are_numbers(labels := state.get("_other_labels")) else {}),
         },
         "fitted": {
@@ -68,12 +68,12 @@ def _describe_unfitted(scaler: Any) -> Values:
         parameters["columns"] = scaler._column_names()  # The names that the function chose.
     return {
         "scaler": name,
-        "parameters": {key: _plain(value) for key, value in parameters.items()},
+        "parameters": {key: _as_json(value) for key, value in parameters.items()},
         "output": output_setting(scaler),
     }
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """A parameter or a list of names as JSON values."""
     if isinstance(value, np.random.RandomState):
         return None
@@ -86,7 +86,7 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Collection):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     raise ValueError(f"JSON cannot hold {value!r}: use numbers, and strings for names")
 
 

@@ -58,6 +58,10 @@ class Map:
         values = {name: getattr(self, name) for name in self.per_feature}
         return replace(self, **{k: v[..., features] for k, v in values.items() if np.ndim(v)})
 
+    def apart(self) -> tuple["Map", Array]:
+        """What a backend is given: a map, and each row's group or None."""
+        return self, None
+
     def for_widened(self, dtypes: Sequence[np.dtype[Any]]) -> Self:
         """The map for a block whose columns were widened from these dtypes; often itself."""
         return self

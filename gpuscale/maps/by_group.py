@@ -24,6 +24,9 @@ class ByGroup(Map):
     def cost(self) -> Any:  # type: ignore[override]
         return self.map.cost
 
+    def apart(self) -> tuple[Map, Array]:
+        return self.map, self.groups
+
     def _starts(self) -> np.ndarray:
         """Where each group's columns begin. A ragged map's groups all share the same."""
         return np.arange(0, getattr(self.map, self.map.per_feature[0]).shape[-1], self.features)

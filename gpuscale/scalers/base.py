@@ -123,12 +123,12 @@ class Transformer(  # type: ignore[call-arg]
             fitted = self._fit_source(source)
             if data.is_vector and not self._takes_vectors:
                 raise reshape_error("1D")
-            return group.broadcast(fitted)
+            return ranks.broadcast(fitted)
 
-        group = Communicator() if process_group is None else TorchCommunicator(process_group)
-        with group:
+        ranks = Communicator() if process_group is None else TorchCommunicator(process_group)
+        with ranks:
             self._validate_params()
-            data = Batches(batches, self._options(afresh=True), group, progress)
+            data = Batches(batches, self._options(afresh=True), ranks, progress)
             self._fit(data, None, learn)
         return self
 

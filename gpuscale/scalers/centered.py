@@ -8,7 +8,7 @@ from gpuscale.costs import Cost
 from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import Affine
 from gpuscale.scalers.bounded import BoundedScaler
-from gpuscale.scalers.spread import Span, affine
+from gpuscale.scalers.spread import Scales, affine
 from gpuscale.scalers.stored import LOCATION, POSITIVE, SCALE, Field, Values, require
 from gpuscale.typing import Floats
 
@@ -37,8 +37,8 @@ class CenteredScaler(BoundedScaler):
     def _sparse_rule(self) -> SparseRule:
         return self._zeros_rule("with_centering")
 
-    def _attributes(self, center: Floats | None, span: Span | None) -> dict[str, Any]:
-        scale, shrunk = span or (None, None)
+    def _attributes(self, center: Floats | None, scales: Scales | None) -> dict[str, Any]:
+        scale, shrunk = scales or (None, None)
         center = center.copy() if center is not None and self.with_centering else None
         return {"center_": center, "scale_": scale, "_shrunk_scale": shrunk}
 

@@ -10,7 +10,7 @@ from gpuscale.scalers.bounded import Clip
 from gpuscale.scalers.centered import CenteredScaler
 from gpuscale.scalers.noise import is_constant, is_residue
 from gpuscale.scalers.percentiles import percentiles_and_largest
-from gpuscale.scalers.spread import span_between
+from gpuscale.scalers.spread import scales_between
 from gpuscale.sources.base import Source
 from gpuscale.summaries import Levels
 
@@ -75,5 +75,5 @@ class MADScaler(CenteredScaler):
         factor = 1 / NORMAL_MAD if self.unit_variance else 1.0
         constant = is_constant(mad, median, source.epsilon)
         constant |= is_residue(mad, abs(median) <= mad, largest, source.epsilon)
-        scale, shrunk = span_between(0.0, mad, constant, factor)
+        scale, shrunk = scales_between(0.0, mad, constant, factor)
         return self._attributes(median, (np.where(constant, 1.0, scale), shrunk))

@@ -13,7 +13,7 @@ from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.incremental import IncrementalScaler
 from gpuscale.scalers.noise import EPSILON, EPSILON_64, coarser, is_constant, is_constant_between
 from gpuscale.scalers.percentiles import percentiles_and_largest, require_percentiles
-from gpuscale.scalers.spread import SHRINK, affine, has_bits_of, same, span_between
+from gpuscale.scalers.spread import SHRINK, affine, has_bits_of, same, scales_between
 from gpuscale.scalers.stored import ANY, LOCATION, POSITIVE, SAMPLES_SEEN, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
@@ -158,7 +158,7 @@ class MinMaxScaler(IncrementalScaler):
                 constant = is_constant(spread, high, epsilon)
             else:
                 constant = is_constant_between(low, high, largest, epsilon)
-            slope, intercept = self._line(low, *span_between(low, high, constant))
+            slope, intercept = self._line(low, *scales_between(low, high, constant))
         return {
             "data_min_": low,
             "data_max_": high,
@@ -192,7 +192,7 @@ class MinMaxScaler(IncrementalScaler):
         if not hasattr(self, "data_min_"):
             return (bottom - self._vector("min_")) / slope, span / slope, None
         low = self._vector("data_min_")
-        scale, shrunk = span_between(low, self._vector("data_max_"), constant=slope == span)
+        scale, shrunk = scales_between(low, self._vector("data_max_"), constant=slope == span)
         fitted_slope, fitted_intercept = self._line(low, scale, shrunk)
         intercept = getattr(self, "min_", None)
         if not (has_bits_of(slope, fitted_slope) and has_bits_of(intercept, fitted_intercept)):

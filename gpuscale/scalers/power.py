@@ -13,6 +13,7 @@ from gpuscale.inputs.base import Data
 from gpuscale.maps import Power
 from gpuscale.private_apis import InvalidParameterError, StrOptions
 from gpuscale.scalers.bounded import BoundedScaler, Clip
+from gpuscale.scalers.joining import join
 from gpuscale.scalers.noise import is_constant
 from gpuscale.scalers.offsets import OFFSET_CONSTRAINT, OFFSET_FIELDS, fit_offsets, low_part
 from gpuscale.scalers.per_feature import (
@@ -23,13 +24,13 @@ from gpuscale.scalers.per_feature import (
 )
 from gpuscale.scalers.stored import FINITE, LOCATION, SIZE, Field, Switch, Values, require
 from gpuscale.sources.base import Source
-from gpuscale.stats.power.curves import joined, revised, unstandardized
+from gpuscale.stats.power.curves import revised, unstandardized
 from gpuscale.stats.power.search import SAMPLE_ROWS, Search
 from gpuscale.stats.power.sides import Sides, rates, rise
 from gpuscale.typing import Floats
 
 _SIDES = {"box-cox": 1, "yeo-johnson": 2}
-_GROUP_FEATURES = 1 << 15
+_PANEL_FEATURES = 1 << 15
 """Columns searched at once, since each takes about 1 kB however few the rows."""
 _CURVE_VECTORS = ("offset", "offset_low", "at_zero")
 _CURVE_TABLES = ("anchor", "anchor_low", "rate", "gain", "bias")
@@ -159,13 +160,17 @@ class PowerTransformer(BoundedScaler):
         return not self._fits_in_one_pass() or self.offset == "auto"
 
     def _fit_source(self, source: Source) -> dict[str, Any]:
-        groups, fits = source.column_groups(_GROUP_FEATURES), []
-        for columns, group in groups:
+        panels = source.panels(_PANEL_FEATURES)
+        features = panels[-1][0].stop
+
+        def fit(columns: slice, panel: Source) -> dict[str, Any]:
             try:
-                fits.append(self._fit_columns(source, group, columns, groups[-1][0].stop))
+                return self._fit_columns(source, panel, columns, features)
             except BadColumnError as error:
                 raise error.named(columns.start + error.column) from None
-        fitted = {name: joined([fit.pop(name) for fit in fits]) for name in list(fits[0])}
+
+        fits = ((columns, fit(columns, panel)) for columns, panel in panels)
+        fitted: dict[str, Any] = join(fits, features) if len(panels) > 1 else fit(*panels[0])
         return fitted | ({"_limits": None} if np.isnan(fitted["_limits"]).all() else {})
 
     def _fit_columns(

@@ -14,7 +14,7 @@ from gpuscale.scalers.bounded import Clip
 from gpuscale.scalers.centered import CenteredScaler
 from gpuscale.scalers.noise import is_constant_between
 from gpuscale.scalers.percentiles import percentiles_and_largest, require_percentiles
-from gpuscale.scalers.spread import span_between
+from gpuscale.scalers.spread import scales_between
 from gpuscale.scalers.stored import LOCATION, Field, Values, require
 from gpuscale.sources.base import Source
 from gpuscale.typing import Floats
@@ -130,14 +130,14 @@ class RobustScaler(CenteredScaler):
         found, largest = percentiles_and_largest(
             source, {*wanted, middle} if self.with_centering else wanted
         )
-        span = quartiles = None
+        scales = quartiles = None
         if self.with_scaling:
             normal_span = ndtri(high / 100) - ndtri(low / 100) if self.unit_variance else 1.0
             constant = is_constant_between(found[low], found[high], largest, source.epsilon)
-            span = span_between(found[low], found[high], constant, 1 / normal_span)
+            scales = scales_between(found[low], found[high], constant, 1 / normal_span)
             if (low, high) == (25, 75):
                 quartiles = np.array([found[low], found[high]])
-        return {**self._attributes(found.get(middle), span), "_quartiles": quartiles}
+        return {**self._attributes(found.get(middle), scales), "_quartiles": quartiles}
 
     def _restore(self, values: Values) -> None:
         super()._restore(values)

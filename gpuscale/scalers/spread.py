@@ -11,13 +11,13 @@ from gpuscale.typing import Floats
 SHRINK = 0.25
 """A spread that overflows float64 is kept times this. Saved files rely on the value."""
 
-Span: TypeAlias = tuple[Floats, Floats | None]
+Scales: TypeAlias = tuple[Floats, Floats | None]
 """Scales; and if any of them overflowed, what stands in for it: the scale times `SHRINK`."""
 
 
-def span_between(
+def scales_between(
     low: Floats | float, high: Floats, constant: np.ndarray, factor: float = 1.0
-) -> Span:
+) -> Scales:
     """`(high - low) * factor`, where a constant column counts as 1 wide."""
     with np.errstate(over="ignore"):
         scale = high - low

@@ -6,7 +6,6 @@ scaler's attributes change, only the way from its fields to them does.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import date, datetime
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -112,50 +111,6 @@ class Nested(Field):
     def parse(self, name: str, value: Any, features: int) -> Any:
         """`value` is the scaler, which was checked as it was rebuilt."""
         return value
-
-
-_DATE_READERS: dict[str, Callable[[str], Any]] = {
-    "date": date.fromisoformat,
-    "datetime": datetime.fromisoformat,
-    "datetime64": np.datetime64,
-}
-
-
-class Keys(Field):
-    """A list of any length: strings, numbers, booleans, dates, or tuples of those."""
-
-    def read(self, scaler: Any, attribute: str) -> list[Any]:
-        return [_written_key(key) for key in getattr(scaler, attribute)]
-
-    def parse(self, name: str, value: Any, features: int) -> list[Any]:
-        require(isinstance(value, list) and len(value), f"{name!r} must be a list of keys")
-        keys = [_parsed_key(name, key) for key in value]
-        require(len(set(keys)) == len(keys), f"{name!r} has the same key twice")
-        return keys
-
-
-def _written_key(key: Any) -> Any:
-    if isinstance(key, np.datetime64):
-        return {"datetime64": str(key)}
-    if isinstance(key, date):
-        return {"datetime" if isinstance(key, datetime) else "date": key.isoformat()}
-    if isinstance(key, tuple | list | np.ndarray):
-        return [_written_key(part) for part in key]
-    # Anything else is left for `parse` to refuse, which `save` runs too.
-    is_scalar = isinstance(key, np.generic) and key.dtype.kind in "biufU"
-    return key.item() if is_scalar else key
-
-
-def _parsed_key(name: str, key: Any) -> Any:
-    if isinstance(key, str | int | float):
-        return key
-    if isinstance(key, list) and key:
-        return tuple(_parsed_key(name, part) for part in key)
-    if isinstance(key, dict) and len(key) == 1:
-        ((kind, text),) = key.items()
-        if kind in _DATE_READERS and isinstance(text, str):
-            return _DATE_READERS[kind](text)
-    raise ValueError(f"{name!r} holds {key!r:.40}, which is not a string, a number or a date")
 
 
 SAMPLES_SEEN = OneOrEach("n_samples_seen_", COUNT)

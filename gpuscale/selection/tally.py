@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuscale.typing import Counts, Floats
 
-JOINED_VALUES = 1 << 14
+SMALL_COLLECTION = 1 << 14
 """Collected values are joined up to this many, so that many small parts cost no more memory."""
 
 
@@ -87,7 +87,7 @@ class Tally:
 
     def merge(self, other: "Tally") -> "Tally":
         pieces = self.collected + other.collected
-        if len(pieces) > 1 and sum(len(piece.values) for piece in pieces[-2:]) < JOINED_VALUES:
+        if len(pieces) > 1 and sum(len(piece.values) for piece in pieces[-2:]) < SMALL_COLLECTION:
             joined = map(np.concatenate, zip(*pieces[-2:], strict=True))
             pieces = (*pieces[:-2], Collected.grouped(*joined))
         below, above = np.maximum(self.below, other.below), np.minimum(self.above, other.above)

@@ -100,8 +100,8 @@ class Source(ABC):
         """The number of features, if it takes no pass to tell."""
         return None
 
-    def column_groups(self, features: int) -> list[tuple[slice, "Source"]]:
-        """Runs of at most so many columns, in order, if reading them apart costs no more."""
+    def panels(self, features: int) -> list[tuple[slice, "Source"]]:
+        """At most so many adjacent columns each, in order, if reading them apart costs no more."""
         return [(slice(0, None), self)]
 
     def check(self, map: Map) -> None:

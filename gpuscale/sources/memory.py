@@ -39,12 +39,12 @@ class MemorySource(Source):
     def rows(self) -> int:
         return row_count(self.part.block)
 
-    def column_groups(self, features: int) -> list[tuple[slice, Source]]:
+    def panels(self, features: int) -> list[tuple[slice, Source]]:
         block = self.part.block
         if block.shape[1] <= features:
-            return super().column_groups(features)
-        runs = spans(block.shape[1], features)
-        return [(run, MemorySource(replace(self.part, block=block[:, run]))) for run in runs]
+            return super().panels(features)
+        panels = spans(block.shape[1], features)
+        return [(each, MemorySource(replace(self.part, block=block[:, each]))) for each in panels]
 
     def subsample(self, values: int, random: np.random.RandomState) -> Source:
         rows = self.rows()

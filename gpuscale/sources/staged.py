@@ -132,9 +132,9 @@ class PooledSource(Source):
         extrema, sample = self._ask(lambda source: source.extrema_and_sample(rows))
         return extrema, self._pooled(sample)
 
-    def column_groups(self, features: int) -> list[tuple[slice, Source]]:
-        groups = self._ask(lambda source: source.column_groups(features))
-        return [(columns, self._pooled(group)) for columns, group in groups]
+    def panels(self, features: int) -> list[tuple[slice, Source]]:
+        panels = self._ask(lambda source: source.panels(features))
+        return [(columns, self._pooled(panel)) for columns, panel in panels]
 
     def _ask(self, question: Callable[[Source], T]) -> T:
         with self._pools.in_use():

@@ -45,13 +45,13 @@ def tally_of(query: Query, part: Part) -> Tally:
     return tally
 
 
-def _groups(features: Counts, sizes: Counts, budget: int) -> list[Counts]:
+def _panels(features: Counts, sizes: Counts, budget: int) -> list[Counts]:
     """The features in the fewest runs of about equal size that fit the budget."""
     ends = sizes[features].cumsum()
     if not len(ends):
         return []
     marks = np.linspace(0, ends[-1], math.ceil(ends[-1] / budget) + 1)[1:-1]
-    return [group for group in np.split(features, ends.searchsorted(marks, "right")) if len(group)]
+    return [panel for panel in np.split(features, ends.searchsorted(marks, "right")) if len(panel)]
 
 
 class StreamedSource(Source):
@@ -108,16 +108,16 @@ class StreamedSource(Source):
             self._all_columns = self._all_columns or self.reduce(everything)
             return self._all_columns.quantiles(levels, center)
         result = np.empty((len(levels.numerators), len(gathers)))
-        for group in _groups(np.flatnonzero(gathers), to_gather, budget):
-            its_center = None if center is None else center[group]
-            result[:, group] = self.reduce(partial(gathered_of, group)).quantiles(
+        for panel in _panels(np.flatnonzero(gathers), to_gather, budget):
+            its_center = None if center is None else center[panel]
+            result[:, panel] = self.reduce(partial(gathered_of, panel)).quantiles(
                 levels, its_center
             )
         reader = Reader(self._tally, rows, budget, MARGIN if is_near else None, run)
-        for group in _groups(np.flatnonzero(~gathers), to_select, budget):
-            its_center = None if center is None else center[group]
-            its_sample = sorted_sample(sample.take(group, axis=1)[:, :, None], its_center)
-            result[:, group] = select(reader, group, its_sample, levels, its_center)
+        for panel in _panels(np.flatnonzero(~gathers), to_select, budget):
+            its_center = None if center is None else center[panel]
+            its_sample = sorted_sample(sample.take(panel, axis=1)[:, :, None], its_center)
+            result[:, panel] = select(reader, panel, its_sample, levels, its_center)
         return result
 
     def _tally(self, query: Query) -> Tally:

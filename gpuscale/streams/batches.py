@@ -39,7 +39,7 @@ def _require_batches(batches: Any) -> None:
 
 class Batches(Stream):
     def __init__(
-        self, original: Any, options: InputOptions, group: Communicator, progress: bool
+        self, original: Any, options: InputOptions, ranks: Communicator, progress: bool
     ) -> None:
         super().__init__(original, options)
         if isinstance(original, Iterator) and not options.one_pass:
@@ -51,8 +51,8 @@ class Batches(Stream):
         self.is_recomputed = type(original) not in (list, tuple) or not all(
             map(_is_stored, original)
         )
-        self._group, self.in_one_process = group, group.size == 1
-        self._progress = Progress(options.estimator, show=progress and group.rank == 0)
+        self._ranks, self.in_one_process = ranks, ranks.size == 1
+        self._progress = Progress(options.estimator, show=progress and ranks.rank == 0)
 
     def run(self, one_pass: Pass) -> PassResult | None:
         is_function = callable(self.original) and not isinstance(self.original, Iterable)
@@ -61,8 +61,8 @@ class Batches(Stream):
         collate = getattr(batches, "collate_fn", None)
         with self._progress.track(batches) as tracked:
             features = (without_labels(batch, self.options, collate) for batch in tracked)
-            result = one_pass.over(features, self._group.rank)
-        return self._group.merge(result)
+            result = one_pass.over(features, self._ranks.rank)
+        return self._ranks.merge(result)
 
     def apply(self, map: Map, copy: bool, check: bool) -> NoReturn:
         raise TypeError("Batches are for fitting: transform them one at a time.")

@@ -10,14 +10,18 @@ from numpy.testing import assert_array_equal
 from sklearn.base import clone
 
 import gpuscale as gs
+from gpuscale.groups.saved import KeyList
 from gpuscale.scalers.base import Scaler
-from gpuscale.scalers.stored import Keys, Nested
+from gpuscale.scalers.stored import Nested
 from tests.io.samples import ORDINARY
 
 
 class Wrapper(Scaler):
     _parameter_constraints: ClassVar = {"scaler": [Scaler]}
-    _fields: ClassVar = {"keys": Keys("keys_", needed=True), "inner": Nested("inner_", needed=True)}
+    _fields: ClassVar = {
+        "keys": KeyList("keys_", needed=True),
+        "inner": Nested("inner_", needed=True),
+    }
     copy, device, channel_axis, columns = True, "cpu", None, None
 
     def __init__(self, scaler):

@@ -267,7 +267,7 @@ def test_groups_of_columns_give_the_whole_fit(options, device, monkeypatch):
     X = np.random.default_rng(13).gamma(3, size=(50, 7)) - [0, 0, 0, 2, 0, 99, 0]
     Y, X = X - 1, move(X, 0 if device == "cuda" else None)
     whole = PowerTransformer(device=device, **options).fit(X)
-    monkeypatch.setattr("gpuscale.scalers.power._GROUP_FEATURES", 3)
+    monkeypatch.setattr("gpuscale.scalers.power._PANEL_FEATURES", 3)
     grouped = PowerTransformer(device=device, **options).fit(X)
     assert_close(grouped.transform(Y), whole.transform(Y), 1e-6)
     with pytest.raises(ValueError, match="in column 3"):

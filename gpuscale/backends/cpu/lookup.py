@@ -15,7 +15,7 @@ from gpuscale.backends.cpu.tiles import Cut, Strip
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import NORMAL_LIMIT, Quantile
 from gpuscale.maps.quantile import knots_of
-from gpuscale.maps.ragged import GroupKnots, RaggedQuantile
+from gpuscale.maps.ragged import GroupKnots
 
 TILE_BYTES = 5 << 17
 """A search takes some thirty calls, and threads would queue for the GIL on smaller tiles."""
@@ -41,15 +41,13 @@ class LookupMapper(TiledMapper):
         return Cut(TILE_BYTES // self.precision.itemsize, features)
 
     def _strip_map(self, block: np.ndarray, strip: Strip, check: bool) -> StripMap:
-        if isinstance(self.map, RaggedQuantile):
-            return _LookupStrip(partial(self._look_up_in_groups, strip), check)
-        look_up: Callable[..., object]
+        return _LookupStrip(self, block, strip, check)
+
+    def look_up_for(self, block: np.ndarray, strip: Strip) -> Callable[..., object]:
+        """What maps the strip's tiles, from x into z."""
         if self.map.inverse:
-            normal = self.map.normal
-            look_up = partial(ranking.values_at, self._quantiles, strip, normal, self._limit)
-        else:
-            look_up = partial(self._ranker(block, strip).score, strip, ranking.guide_pays(block))
-        return _LookupStrip(look_up, check)
+            return partial(ranking.values_at, self._quantiles, strip, self.map.normal, self._limit)
+        return partial(self._ranker(block, strip).score, strip, ranking.guide_pays(block))
 
     @cached_property
     def _limit(self) -> float:
@@ -63,7 +61,7 @@ class LookupMapper(TiledMapper):
             knots = knots_of(NumpyOps(), knots, self.source.name, self.precision)
         return self.map.table() | {"quantiles": np.ascontiguousarray(knots)}
 
-    def _look_up_in_groups(
+    def look_up_in_groups(
         self, strip: Strip, x: np.ndarray, z: np.ndarray, groups: np.ndarray
     ) -> None:
         table, normal = self._ragged_table, self.map.normal
@@ -92,14 +90,20 @@ class LookupMapper(TiledMapper):
 
 @dataclass
 class _LookupStrip(StripMap):
-    look_up: Callable[..., object]
+    mapper: LookupMapper
+    block: np.ndarray
+    strip: Strip
     check: bool
     saw_infinity: bool = False
+    look_up: Callable[..., object] | None = None
 
     def __call__(self, x: np.ndarray, z: np.ndarray | None, groups: np.ndarray | None) -> None:
         self.saw_infinity |= self.check and bool(np.count_nonzero(np.isinf(x)))
-        if z is not None:
-            self.look_up(x, z, *(() if groups is None else (groups,)))
+        if z is not None and groups is not None:
+            self.mapper.look_up_in_groups(self.strip, x, z, groups)
+        elif z is not None:
+            self.look_up = self.look_up or self.mapper.look_up_for(self.block, self.strip)
+            self.look_up(x, z)
 
     def finish(self) -> Flags:
         return Flags.BAD_INPUT if self.saw_infinity else Flags.NONE

@@ -31,7 +31,7 @@ SHORT_SUM = 32
 _SUMS_AT_ONCE = 4
 """Along a contiguous axis, einsum keeps at least this many running sums."""
 _FEW_TERMS = 4
-"""A long sum across strides goes to float64 in groups too short to add error of note."""
+"""A long sum across strides goes to float64 in chunks too short to add error of note."""
 _TRUSTED = {FLOAT32: (1e-30, 1e38), FLOAT64: (1e-290, 1e308)}
 """Sums that neither overflowed nor lost terms to underflow."""
 
@@ -52,10 +52,10 @@ def _totals(tile: np.ndarray, norm: str, order: Any) -> np.ndarray:
     short = SHORT_SUM * (_SUMS_AT_ONCE if contiguous else 1)
     if len(tile) <= short:
         return _short_sums(tile, norm, order)
-    group = short if contiguous else _FEW_TERMS
-    whole = len(tile) - len(tile) % group
-    groups = tile[:whole].reshape(-1, group, *tile.shape[1:])
-    total: np.ndarray = _short_sums(groups, norm, order).sum(axis=0, dtype=FLOAT64)
+    chunk = short if contiguous else _FEW_TERMS
+    whole = len(tile) - len(tile) % chunk
+    chunks = tile[:whole].reshape(-1, chunk, *tile.shape[1:])
+    total: np.ndarray = _short_sums(chunks, norm, order).sum(axis=0, dtype=FLOAT64)
     return total + _short_sums(tile[whole:], norm, order) if whole < len(tile) else total
 
 

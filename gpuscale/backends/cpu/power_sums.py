@@ -46,10 +46,10 @@ _SHORT_COLUMN = 64
 _FACTORIALS = np.arange(POWER_TERMS).clip(1).cumprod()[:, None, None]
 
 BySide: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Takes a row of a `_Table` and room for a tile; gives each value the entry of its side."""
+"""Takes a row of `_Operands` and room for a tile; gives each value the entry of its side."""
 
 
-class _Table(NamedTuple):
+class _Operands(NamedTuple):
     """A probe in the precision of the arithmetic. Rows are (sides or 1, features, 1)."""
 
     offset: np.ndarray
@@ -71,11 +71,11 @@ def power_sums(block: np.ndarray, probe: PowerProbe) -> PowerSums:
         precision = FLOAT64
     offset = split(probe.offset[None], probe.offset_low, precision)
     rows = *offset, *split(probe.anchor, 0.0, precision), base, probe.stretch, probe.rate
-    table = _Table(*(row.astype(precision, copy=False)[..., None] for row in rows))
+    operands = _Operands(*(row.astype(precision, copy=False)[..., None] for row in rows))
     narrow = _mostly_within(sample, probe.anchor, base * _NEAR_ONE[precision])
     values = _TILE_BYTES // precision.itemsize
     cut = Cut(values, max(_FEW_FEATURES, values * block.shape[1] // block.size))
-    sums = summarise(partial(_strip_series, block, table, narrow), block, cut=cut)
+    sums = summarise(partial(_strip_series, block, operands, narrow), block, cut=cut)
     return PowerSums(sums[0], sums[1], sums[2 : 2 + POWER_TERMS], sums[2 + POWER_TERMS :])
 
 
@@ -102,21 +102,23 @@ def _mostly_within(x: Floats, anchor: Floats, distance: Floats) -> np.ndarray:
     return np.asarray(2 * far.sum(axis=0) <= (x == x).sum(axis=0))
 
 
-def _strip_series(block: np.ndarray, table: _Table, narrow: np.ndarray, strip: Strip) -> Floats:
+def _strip_series(
+    block: np.ndarray, operands: _Operands, narrow: np.ndarray, strip: Strip
+) -> Floats:
     """The fields of `PowerSums`, stacked."""
-    table = _Table(*(row[:, strip.features] for row in table))
-    tile_sums = partial(_tile_sums, table, bool(narrow[strip.features].any()))
+    operands = _Operands(*(row[:, strip.features] for row in operands))
+    tile_sums = partial(_tile_sums, operands, bool(narrow[strip.features].any()))
     gentle, steep = reduce(np.add, map(tile_sums, strip.tiles(block)))
-    rate = table.rate[..., 0].astype(FLOAT64)
+    rate = operands.rate[..., 0].astype(FLOAT64)
     moments = gentle.reshape(-1, *rate.shape)[1:]
     values, squares = _from_moments(moments, rate) + _from_growth(steep, rate)
     return np.concatenate([gentle[0, :2] + steep[0, :2], values, squares])
 
 
-def _tile_sums(table: _Table, narrow: bool, tile: np.ndarray) -> Floats:
+def _tile_sums(operands: _Operands, narrow: bool, tile: np.ndarray) -> Floats:
     """(gentle or steep, j, k, sides, features)"""
-    sides, features, _ = table.rate.shape
-    precision, rows = table.rate.dtype, tile.size // features
+    sides, features, _ = operands.rate.shape
+    precision, rows = operands.rate.dtype, tile.size // features
     pieces, length = _pieces(rows, precision)
     arrays = _scratch_tiles("packed", (POWER_TERMS + 3, features, pieces * length), precision)
     # A side's weight is 1 on its values and 0 elsewhere: both u**0 and v**0.
@@ -134,16 +136,16 @@ def _tile_sums(table: _Table, narrow: bool, tile: np.ndarray) -> Floats:
         np.less(x, 0, out=members[1])
         np.abs(x, out=x)
     by_side = _side_picker(members, room=weight)
-    _logs(x, table, narrow, by_side, out=u, room=powers[2:])
+    _logs(x, operands, narrow, by_side, out=u, room=powers[2:])
     if np.count_nonzero(members) < x.size:
         keep_where(members[0] | members[-1], u)  # NaN becomes zero, which adds to no sum.
     members[..., rows:], u[:, rows:] = False, 0
     for k in range(2, POWER_TERMS):
         np.multiply(powers[k - 1], u, out=powers[k])
 
-    gentle = abs(table.rate[..., 0]) * np.sqrt(powers[2].max(axis=1)) <= _GENTLE[precision]
+    gentle = abs(operands.rate[..., 0]) * np.sqrt(powers[2].max(axis=1)) <= _GENTLE[precision]
     if not gentle.all():
-        _expm1(np.multiply(u, by_side(table.rate, x), out=x), room=once)
+        _expm1(np.multiply(u, by_side(operands.rate, x), out=x), room=once)
     sums = np.empty((2, 3, POWER_TERMS, sides, features))
     for side, mild in enumerate(gentle):
         v = np.multiply(powers[-1], u, out=once) if mild.any() else x
@@ -190,26 +192,31 @@ def _side_picker(members: np.ndarray, room: np.ndarray) -> BySide:
 
 
 def _logs(
-    a: np.ndarray, table: _Table, narrow: bool, by_side: BySide, out: np.ndarray, room: np.ndarray
+    a: np.ndarray,
+    operands: _Operands,
+    narrow: bool,
+    by_side: BySide,
+    out: np.ndarray,
+    room: np.ndarray,
 ) -> None:
     """Write u to `out`. Overwrites `a` and the three arrays of `room`."""
-    base, excess, spare = by_side(table.base, room[0]), room[1], room[2]
+    base, excess, spare = by_side(operands.base, room[0]), room[1], room[2]
     if narrow:
-        np.subtract(a, by_side(table.anchor, excess), out=excess)
-        if np.count_nonzero(table.anchor_low):
-            excess -= by_side(table.anchor_low, spare)
+        np.subtract(a, by_side(operands.anchor, excess), out=excess)
+        if np.count_nonzero(operands.anchor_low):
+            excess -= by_side(operands.anchor_low, spare)
         excess /= base
-    for part in (table.offset, table.offset_low):
+    for part in (operands.offset, operands.offset_low):
         if np.count_nonzero(part):
             a += part[0]
-    ratio = np.divide(a, base, out=a) if np.count_nonzero(table.base != 1) else a
+    ratio = np.divide(a, base, out=a) if np.count_nonzero(operands.base != 1) else a
     np.log(ratio, out=out)
     if narrow:
         # The excess is ratio - 1 with the digits that the ratio has lost: add their effect.
         excess += np.subtract(1, ratio, out=spare)
         excess /= ratio.clip(1, np.inf, out=spare)
         out += excess
-    out *= by_side(table.stretch, spare)
+    out *= by_side(operands.stretch, spare)
 
 
 def _expm1(t: np.ndarray, room: np.ndarray) -> None:

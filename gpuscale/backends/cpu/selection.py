@@ -88,8 +88,8 @@ def _take_rows(block: np.ndarray, rows: Counts) -> np.ndarray:
     if len(block) > 1:
         return take_rows(block, rows)
     # In column-major data every value is a cache miss, so threads share out the columns.
-    groups = spans(block.shape[1], max(TILE // len(rows), 1))
-    return np.concatenate(run(lambda some: block[:, some][..., rows], groups), axis=1)
+    panels = spans(block.shape[1], max(TILE // len(rows), 1))
+    return np.concatenate(run(lambda some: block[:, some][..., rows], panels), axis=1)
 
 
 def select_in_passes(
@@ -105,12 +105,12 @@ def select_in_passes(
     reader, size = Reader(read, rows, budget, MARGIN, run), _sample_size(rows)
     drawn = stratified_rows(rows, size)
 
-    def select_group(group: slice) -> Floats:
-        its_center = None if center is None else center[group]
-        sample = sorted_sample(_take_rows(block[:, group], drawn), its_center)
-        return select(reader, np.arange(group.start, group.stop), sample, levels, its_center)
+    def select_panel(panel: slice) -> Floats:
+        its_center = None if center is None else center[panel]
+        sample = sorted_sample(_take_rows(block[:, panel], drawn), its_center)
+        return select(reader, np.arange(panel.start, panel.stop), sample, levels, its_center)
 
     collected = rows * bracket_share(levels, size, MARGIN) * COLLECTED_COPIES
     width = budget // int((collected + size) * ranked_dtype(block, center).itemsize)
-    groups = spans(block.shape[1], min(width, MOST_FEATURES))
-    return np.hstack([select_group(group) for group in groups])
+    panels = spans(block.shape[1], min(width, MOST_FEATURES))
+    return np.hstack([select_panel(panel) for panel in panels])

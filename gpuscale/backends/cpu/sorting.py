@@ -16,9 +16,9 @@ from gpuscale.typing import Floats
 
 R = TypeVar("R")
 
-GROUP_VALUES = 1 << 22
-"""Columns are copied in groups of this size, which stay in the last cache..."""
-GROUP_FEATURES = 32
+PANEL_VALUES = 1 << 22
+"""Columns are copied in panels of this size, which stay in the last cache..."""
+PANEL_FEATURES = 32
 """...but wide enough to use the cache lines of row-major data, if memory allows."""
 BATCH_VALUES = 1 << 17
 """What one thread sorts at a time, unless a column is longer."""
@@ -74,25 +74,25 @@ def visit_sorted(
     rows, features = block.shape[0] * block.shape[2], block.shape[1]
     batch_width = BATCH_VALUES // rows
 
-    def sort_group(group: slice, memory: np.ndarray | None = None) -> list[R]:
+    def sort_panel(panel: slice, memory: np.ndarray | None = None) -> list[R]:
         memory = scratch("packed", (BATCH_VALUES,), dtype) if memory is None else memory
-        copied = copy_columns(block[:, group], memory)
+        copied = copy_columns(block[:, panel], memory)
 
         def sort(batch: slice) -> R:
             columns = copied[batch]
-            some = slice(group.start + batch.start, group.start + batch.stop)
+            some = slice(panel.start + batch.start, panel.start + batch.stop)
             sort_rows(columns, None if center is None else center[some])
             return visit(some, columns)
 
         return run(sort, spans(len(copied), batch_width))
 
-    if batch_width >= min(GROUP_FEATURES, features):
+    if batch_width >= min(PANEL_FEATURES, features):
         # Short columns are copied and sorted by one thread, while they are in its cache.
-        return [*chain(*run(sort_group, spans(features, batch_width)))]
-    width = min(max(GROUP_VALUES // rows, GROUP_FEATURES), budget // (rows * dtype.itemsize))
-    groups = spans(features, width)
-    memory = np.empty(rows * math.ceil(features / len(groups)), dtype)
-    return [result for group in groups for result in sort_group(group, memory)]
+        return [*chain(*run(sort_panel, spans(features, batch_width)))]
+    width = min(max(PANEL_VALUES // rows, PANEL_FEATURES), budget // (rows * dtype.itemsize))
+    panels = spans(features, width)
+    memory = np.empty(rows * math.ceil(features / len(panels)), dtype)
+    return [result for panel in panels for result in sort_panel(panel, memory)]
 
 
 def sorted_sample(block: np.ndarray, center: Floats | None) -> np.ndarray:

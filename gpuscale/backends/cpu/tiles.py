@@ -106,7 +106,7 @@ def row_spans(outer: int, inner: int, most: int) -> list[tuple[slice, slice]]:
 
 @dataclass(frozen=True)
 class Strip:
-    """Some rows of some features. A tile is (groups, fold, features, inner)."""
+    """Some rows of some features. A tile is (long rows, fold, features, inner)."""
 
     features: slice
     rows: tuple[tuple[slice, slice], ...]
@@ -184,8 +184,8 @@ def strips(shape: tuple[int, int, int], cut: Cut = SMALL) -> tuple[Strip, ...]:
         width = min(features, cut.features, max(LANES, cut.values // outer) // inner)
         fold = _fold(outer, width * inner) if width == features else 1
     rows = [
-        (slice(groups.start * fold, groups.stop * fold), along)
-        for groups, along in row_spans(outer // fold, inner, cut.values // (fold * width))
+        (slice(long_rows.start * fold, long_rows.stop * fold), along)
+        for long_rows, along in row_spans(outer // fold, inner, cut.values // (fold * width))
     ]
     columns = spans(features, width)
     per_strip = strip_length(len(rows) * len(columns))

@@ -138,13 +138,13 @@ def widest_tile(geometry: Geometry, column_bytes: int, shared_bytes: int) -> int
 
 
 def even_share(features: int, most: int) -> int:
-    """The width that cuts the features into the fewest, most even groups of at most `most`."""
+    """The width that cuts the features into the fewest, most even panels of at most `most`."""
     if features <= most:
         return features
-    # Where rows start on a memory sector, groups should too.
+    # Where rows start on a memory sector, panels should too.
     grain = math.gcd(features, 8, 1 << most.bit_length() - 1)
-    groups = ceil_div(features, most - most % grain)
-    return ceil_div(features, groups * grain) * grain
+    panels = ceil_div(features, most - most % grain)
+    return ceil_div(features, panels * grain) * grain
 
 
 class TiledLaunch(NamedTuple):

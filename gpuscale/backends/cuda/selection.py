@@ -44,7 +44,7 @@ def quantiles(block: Array, levels: Levels, center: Floats | None = None) -> Flo
     packed_levels = struct(numerators.data.ptr, float(levels.denominator), count, linear)
     centers = None if center is None else cupy.asarray(center)
 
-    # The quantiles and each group's status share an array, so that one copy brings them back.
+    # The quantiles and each panel's status share an array, so that one copy brings them back.
     starts, values = range(0, features, sizes.columns), count * features
     results = cupy.zeros(values + _STATUS_WORDS * len(starts))
 
@@ -52,17 +52,17 @@ def quantiles(block: Array, levels: Levels, center: Floats | None = None) -> Flo
         statuses = array[values:].view(np.uint64).reshape(-1, _STATUS_WORDS)
         return array[:values].reshape(count, features), statuses
 
-    def first_round(number: int) -> ColumnGroup:
+    def first_round(number: int) -> Panel:
         columns = slice(starts[number], starts[number] + sizes.columns)
         own_centers = None if centers is None else centers[columns]
         inputs = block[:, columns], own_centers, packed_levels
-        return ColumnGroup(*inputs, real, sizes, out[:, columns], statuses[number])
+        return Panel(*inputs, real, sizes, out[:, columns], statuses[number])
 
     out, statuses = parts_of(results)
     last = len(starts) - 1
     for number in range(last):
         first_round(number)
-    # Work space is for one group, so any other that is still open has to start again.
+    # Work space is for one panel, so any other that is still open has to start again.
     kept = {last: first_round(last)}
     found, reported = parts_of(results.get())
     if reported[:, _SAW_INFINITY].any():
@@ -80,7 +80,7 @@ def _key_of(real: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.uint32 if real == FLOAT32 else np.uint64)
 
 
-class ColumnGroup:
+class Panel:
     """Columns that are ranked together, and their work space. Making one queues its first round."""
 
     def __init__(

@@ -12,8 +12,8 @@ from gpuscale.backends.base import Backend
 from gpuscale.backends.sorted_columns import sorted_quantiles, sorted_tally
 from gpuscale.backends.sparse.block import SparseBlock
 from gpuscale.backends.sparse.columns import padded_moments, summable_parts
-from gpuscale.backends.sparse.groups import Padding, similar_lines
 from gpuscale.backends.sparse.mapping import LookupMapper, PointwiseMapper, RowMapper
+from gpuscale.backends.sparse.padding import Padding, similar_lines
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
 from gpuscale.maps import Map
@@ -47,11 +47,11 @@ class SparseBackend(Backend):
         with np.errstate(all="ignore"):
             return [function(item) for item in items]
 
-    def each_group(
+    def each_padded(
         self, function: Callable[[Padding], R], block: SparseBlock, overhead: int = 0
     ) -> list[R]:
-        groups = similar_lines(block.xp, block.xp.diff(block.indptr), self.entries, overhead)
-        return self.each(lambda lines: function(Padding(block.xp, block.indptr, lines)), groups)
+        batches = similar_lines(block.xp, block.xp.diff(block.indptr), self.entries, overhead)
+        return self.each(lambda lines: function(Padding(block.xp, block.indptr, lines)), batches)
 
     def with_own_structure(self, block: SparseBlock) -> SparseBlock:
         """The block with copies of its index arrays."""
@@ -77,7 +77,7 @@ class SparseBackend(Backend):
             highest = move(block.xp.where(present, values, -np.inf).max(axis=1), None)
             minimum[columns], maximum[columns] = np.where(found, [lowest, highest], np.nan)
 
-        self.each_group(find, block)
+        self.each_padded(find, block)
         zero = np.where(_zero_counts(block) > 0, 0.0, np.nan)
         extrema = Extrema(rows, has_nan, np.fmin(minimum, zero), np.fmax(maximum, zero))
         return extrema.require_finite()
@@ -111,7 +111,7 @@ class SparseBackend(Backend):
             count[columns], std[columns] = found.count, found.std
             mean[columns], low[columns] = found.mean, found.mean_low
 
-        self.each_group(find, block)
+        self.each_padded(find, block)
         nothing = np.where(zeros > 0, 0.0, np.nan)
         moments = Moments(count, mean, low, std).merge(Moments(zeros, nothing, nothing, nothing))
         # Columns that miss nothing agree on their count to the last bit, as dense ones do.
@@ -132,7 +132,7 @@ class SparseBackend(Backend):
             unstored = at_zero[columns], zeros[columns]
             quantiles[:, columns] = sorted_quantiles(xp.sort(values, axis=1), levels, unstored)
 
-        self.each_group(find, block, overhead=len(quantiles))
+        self.each_padded(find, block, overhead=len(quantiles))
         return quantiles
 
     def tally(self, block: SparseBlock, query: Query) -> Tally:
@@ -151,9 +151,9 @@ class SparseBackend(Backend):
             stored.below[places], stored.above[places] = found.below, found.above
             return found.collected[0]
 
-        groups = similar_lines(xp, lengths, self.entries, query.edges.shape[1])
+        batches = similar_lines(xp, lengths, self.entries, query.edges.shape[1])
         zeros = _tally_of_zeros(_zero_counts(block)[query.features], query)
-        return replace(stored, collected=tuple(self.each(find, groups))).merge(zeros)
+        return replace(stored, collected=tuple(self.each(find, batches))).merge(zeros)
 
     def power_sums(self, block: SparseBlock, probe: PowerProbe) -> NoReturn:
         raise TypeError("A power transform needs dense data.")

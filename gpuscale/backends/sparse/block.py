@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from gpuscale.backends.arrays import move
-from gpuscale.backends.sparse.groups import Padding, similar_lines
+from gpuscale.backends.sparse.padding import Padding, similar_lines
 from gpuscale.typing import Array, Counts
 
 Run = tuple[int, int]
@@ -112,8 +112,8 @@ def from_entries(
         edge = xp.ones(1, bool)
         bounds = xp.flatnonzero(xp.concatenate([edge, ~repeated, edge]))
         sums = xp.empty(len(bounds) - 1, data.dtype)
-        for group in similar_lines(xp, xp.diff(bounds), len(data)):
-            sums[group] = Padding(xp, bounds, group).gather(data, 0).sum(axis=1).astype(data.dtype)
+        for batch in similar_lines(xp, xp.diff(bounds), len(data)):
+            sums[batch] = Padding(xp, bounds, batch).gather(data, 0).sum(axis=1).astype(data.dtype)
         keys, data = keys[bounds[:-1]], sums
     index = np.int64 if len(keys) >= 2**31 else indices.dtype
     indptr = xp.searchsorted(keys, xp.arange(count + 1) * width)

@@ -11,7 +11,7 @@ from gpuscale.backends.arrays import move
 from gpuscale.backends.base import Flags, Mapper
 from gpuscale.backends.cpu.tiles import spans
 from gpuscale.backends.sparse.block import Run, SparseBlock
-from gpuscale.backends.sparse.groups import Padding
+from gpuscale.backends.sparse.padding import Padding
 from gpuscale.maps import Pointwise, Quantile, UnitNorm
 from gpuscale.typing import Array
 
@@ -86,7 +86,7 @@ class RowMapper(SparseMapper):
             padding.scatter(values, out)
             return flags
 
-        return self.backend.each_group(work, block)
+        return self.backend.each_padded(work, block)
 
 
 class LookupMapper(SparseMapper):
@@ -102,4 +102,4 @@ class LookupMapper(SparseMapper):
             padding.scatter(values, out)
             return flags
 
-        return self.backend.each_group(work, block, overhead=len(self.map.quantiles))
+        return self.backend.each_padded(work, block, overhead=len(self.map.quantiles))

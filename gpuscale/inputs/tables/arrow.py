@@ -8,9 +8,9 @@ import narwhals as nw
 import numpy as np
 
 from gpuscale.inputs.tables.base import (
+    FrameTable,
     NewColumns,
     Numbers,
-    Table,
     each_column,
     gather,
     number_dtypes,
@@ -20,7 +20,7 @@ SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 """Spark's note of the old types, which it trusts over the file's own."""
 
 
-class ArrowTable(Table):
+class ArrowTable(FrameTable):
     def _read_names(self) -> list[Any]:
         return list(self.native.schema.names)
 

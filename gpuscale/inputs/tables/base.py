@@ -45,7 +45,7 @@ class NewColumns(NamedTuple):
     matrix: Array
 
 
-class Table(ABC):
+class FrameTable(ABC):
     """A frame in memory. Columns go by their place, since some libraries read names as patterns."""
 
     def __init__(self, native: Any, names: list[Any] | None = None) -> None:
@@ -58,7 +58,7 @@ class Table(ABC):
     def count_rows(self) -> int:
         return len(self.native)
 
-    def take(self, places: Sequence[int]) -> "Table":
+    def take(self, places: Sequence[int]) -> "FrameTable":
         """The table of these columns, in this order."""
         return type(self)(self._take(places), [self.names[place] for place in places])
 
@@ -73,7 +73,7 @@ class Table(ABC):
     def replace(self, new: Sequence[NewColumns]) -> Any:
         """A new native frame with these values, which are null where the old ones were."""
 
-    def like(self, native: Any) -> "Table":
+    def like(self, native: Any) -> "FrameTable":
         """The table of another frame of this library."""
         return type(self)(native)
 
@@ -115,7 +115,7 @@ class Table(ABC):
         return values, dtype
 
 
-class OtherTable(Table):
+class OtherTable(FrameTable):
     """A frame of any other library that narwhals knows, such as Modin."""
 
     def _take(self, places: Sequence[int]) -> Any:

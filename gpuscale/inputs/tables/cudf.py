@@ -11,9 +11,9 @@ from gpuscale.backends.dispatch import require_cupy
 from gpuscale.floats import FLOAT64
 from gpuscale.inputs.dense import float_dtype
 from gpuscale.inputs.tables.base import (
+    FrameTable,
     NewColumns,
     Numbers,
-    Table,
     each_column,
     not_numbers,
     number_dtypes,
@@ -21,7 +21,7 @@ from gpuscale.inputs.tables.base import (
 from gpuscale.typing import Array
 
 
-class CudfTable(Table):
+class CudfTable(FrameTable):
     def _take(self, places: Sequence[int]) -> Any:
         return self.native[[self.names[place] for place in places]]
 

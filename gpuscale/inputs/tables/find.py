@@ -7,12 +7,12 @@ import narwhals as nw
 
 from gpuscale.inputs.base import is_instance
 from gpuscale.inputs.tables.arrow import ArrowTable
-from gpuscale.inputs.tables.base import OtherTable, Table
+from gpuscale.inputs.tables.base import FrameTable, OtherTable
 from gpuscale.inputs.tables.cudf import CudfTable
 from gpuscale.inputs.tables.pandas import PandasTable
 from gpuscale.inputs.tables.polars import PolarsTable
 
-_FRAMES: list[tuple[str, str, Callable[[Any], Table]]] = [
+_FRAMES: list[tuple[str, str, Callable[[Any], FrameTable]]] = [
     ("pandas", "DataFrame", PandasTable),
     ("polars", "DataFrame", PolarsTable),
     ("pyarrow", "Table", ArrowTable),
@@ -21,7 +21,7 @@ _FRAMES: list[tuple[str, str, Callable[[Any], Table]]] = [
 ]
 
 
-def frame_as_table(X: Any) -> Table | None:
+def frame_as_table(X: Any) -> FrameTable | None:
     for library, name, adapter in _FRAMES:
         if is_instance(X, library, name):
             return adapter(X)
@@ -30,7 +30,7 @@ def frame_as_table(X: Any) -> Table | None:
     return OtherTable(X) if nw.dependencies.is_modin_dataframe(X) else None
 
 
-def series_as_table(X: Any) -> Table | None:
+def series_as_table(X: Any) -> FrameTable | None:
     """A series as the only column of a table. Its name is "" if it has none."""
     if isinstance(X, nw.Series):
         return series_as_table(X.to_native())

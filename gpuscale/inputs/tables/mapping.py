@@ -12,7 +12,7 @@ from gpuscale.errors import BadColumnError
 from gpuscale.floats import FLOAT64
 from gpuscale.inputs.base import Data, InputOptions
 from gpuscale.inputs.dense import Dense, float_dtype, wait_for
-from gpuscale.inputs.tables.base import NewColumns, Numbers, Table, each_column, real_numbers
+from gpuscale.inputs.tables.base import FrameTable, NewColumns, Numbers, each_column, real_numbers
 from gpuscale.typing import Array
 
 _OPTIONS = InputOptions("gpuscale", channel_axis=-1)
@@ -79,7 +79,7 @@ class _ArrayColumn:
         return self.data.relabel(column) if self.data.relabel else column
 
 
-class MappingTable(Table):
+class MappingTable(FrameTable):
     """Only the values that are scaled need to be columns. `read` opens an array of any kind."""
 
     def __init__(
@@ -88,10 +88,10 @@ class MappingTable(Table):
         super().__init__(dict(native), list(native))
         self._read = read
 
-    def like(self, native: Any) -> Table:
+    def like(self, native: Any) -> FrameTable:
         return type(self)(native, self._read)
 
-    def take(self, places: Sequence[int]) -> Table:
+    def take(self, places: Sequence[int]) -> FrameTable:
         return self.like(self._take(places))
 
     def _take(self, places: Sequence[int]) -> Any:

@@ -10,9 +10,9 @@ from gpuscale.inputs.arrays import READY_DTYPES
 from gpuscale.inputs.dense import float_dtype
 from gpuscale.inputs.tables.base import (
     TALL,
+    FrameTable,
     NewColumns,
     Numbers,
-    Table,
     each_column,
     gather,
     number_dtypes,
@@ -29,7 +29,7 @@ def _are_numpy(dtypes: Sequence[Any]) -> bool:
     return all(isinstance(dtype, np.dtype) for dtype in set(dtypes))
 
 
-class PandasTable(Table):
+class PandasTable(FrameTable):
     def _read_names(self) -> list[Any]:
         return list(self.native.columns.tolist())
 

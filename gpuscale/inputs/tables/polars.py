@@ -8,16 +8,16 @@ import numpy as np
 from gpuscale.inputs.dense import float_dtype
 from gpuscale.inputs.tables.base import (
     TALL,
+    FrameTable,
     NewColumns,
     Numbers,
-    Table,
     each_column,
     gather,
     number_dtypes,
 )
 
 
-class PolarsTable(Table):
+class PolarsTable(FrameTable):
     def _take(self, places: Sequence[int]) -> Any:
         return type(self.native)([self.series(place) for place in places])
 

@@ -41,7 +41,7 @@ needs: until the inverse recovers the values to within `RECOVERED`."""
 
 
 @dataclass(frozen=True)
-class Bounds:
+class LambdaBounds:
     """Arrays are (2, features): the top end of each column, then the bottom."""
 
     pivot: Floats
@@ -57,7 +57,7 @@ class Bounds:
     """The output's dtype, if it is not standardised."""
 
     @classmethod
-    def of(cls, sides: Sides, raw_dtype: np.dtype[np.floating] | None) -> "Bounds":
+    def of(cls, sides: Sides, raw_dtype: np.dtype[np.floating] | None) -> "LambdaBounds":
         positive, negative = sides.present[0], sides.present[-1] & (len(sides) == 2)
         ends = np.array(
             [
@@ -91,10 +91,10 @@ class Bounds:
         pulled[columns] = np.where(abs(bound - 1) < abs(away), bound, lambdas[columns])
         return pulled
 
-    def _only(self, columns: np.ndarray) -> "Bounds":
+    def _only(self, columns: np.ndarray) -> "LambdaBounds":
         arrays = (self.pivot, self.reach, self.range_share, self.origin)
         pivot, reach, range_share, origin = (array[:, columns] for array in arrays)
-        return Bounds(pivot, reach, range_share, origin, self.raw_dtype)
+        return LambdaBounds(pivot, reach, range_share, origin, self.raw_dtype)
 
     def _farthest(self, direction: Floats, separation: Separation) -> Floats:
         """The last lambda allowed in a direction from 1.

@@ -1,7 +1,6 @@
 """`Power` maps: the textbook curve, the standardised one, and that one with other lambdas."""
 
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -72,15 +71,6 @@ def standardized(
     gain = SIGNS[:side_count] * np.maximum(np.where(present, abs(gain), slope_at_zero), least)
     anchor, bias = np.where(present, anchor, 0.0), np.where(present, bias, at_zero)
     return Power(sides.offset, anchor, rate, gain, bias, sides.offset_low, at_zero=at_zero)
-
-
-def joined(parts: list[Any]) -> Any:
-    """The curves, or any other fitted value, of consecutive runs of columns as one."""
-    first = parts[0]
-    if len(parts) > 1 and isinstance(first, Power):
-        names = [field.name for field in fields(Power) if field.init]
-        return Power(**{name: joined([getattr(part, name) for part in parts]) for name in names})
-    return np.concatenate(parts, axis=-1) if len(parts) > 1 and np.ndim(first) else first
 
 
 def revised(curve: Power, lambdas: Floats, offset: Floats, offset_low: Floats) -> Power:

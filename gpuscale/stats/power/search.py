@@ -17,7 +17,7 @@ from gpuscale.errors import BadColumnError
 from gpuscale.maps import Power
 from gpuscale.maps.power_quick import SIGNS
 from gpuscale.sources.base import Part, Source, power_sums_of
-from gpuscale.stats.power.bounds import RECOVERED, WELL_SEPARATED, Bounds
+from gpuscale.stats.power.bounds import RECOVERED, WELL_SEPARATED, LambdaBounds
 from gpuscale.stats.power.curves import standardized
 from gpuscale.stats.power.likelihood import Likelihood
 from gpuscale.stats.power.outliers import bulk_extrema
@@ -42,7 +42,7 @@ _FLOAT32_ROUNDING = 2e-7
 _FLOAT32_TINY = 1e-25
 """A GPU flushes float32 differences well below this to zero."""
 
-Pass = Callable[[PowerProbe], PowerSums]
+SumsPass = Callable[[PowerProbe], PowerSums]
 
 
 def _pass_over(source: Source, probe: PowerProbe) -> PowerSums:
@@ -160,7 +160,9 @@ class Search:
         gain = sides.signs * np.exp(exponent) / std
         return standardized(sides, side_count, self.lambdas, self.positions, gain, -mean / std)
 
-    def _settle_at_bounds(self, source: Source, sample: Source, cheap_pass: Pass | None) -> None:
+    def _settle_at_bounds(
+        self, source: Source, sample: Source, cheap_pass: SumsPass | None
+    ) -> None:
         """Go on to the maximum where only outliers merge there, and pull the other columns back."""
         extrema, held = self.extrema, self.at_bound
         flat_end = held * np.sign(1 - self.lambdas)
@@ -180,7 +182,7 @@ class Search:
         if self.standardize and (self.lambdas != found).any():
             self._solve(source)  # For the mean and deviation at the new lambdas.
 
-    def _solve_roughly(self, take_pass: Pass, chosen: np.ndarray) -> None:
+    def _solve_roughly(self, take_pass: SumsPass, chosen: np.ndarray) -> None:
         """Step on a sample until more steps would only follow its sampling error."""
         self.below, self.above = self._unbounded()
         for passes in range(1, _SAMPLE_PASSES + 1):
@@ -195,7 +197,7 @@ class Search:
         self.precise |= bool((sound & ~self._suits_float32(cancellation)).any())
         self.below, self.above = self._unbounded()
 
-    def _solve(self, source: Source, cheap_pass: Pass | None = None) -> None:
+    def _solve(self, source: Source, cheap_pass: SumsPass | None = None) -> None:
         """Step on all rows until lambda, the mean and the deviation are within tolerance."""
         self.below, self.above = self._unbounded()
         settled, is_short = None, self.extrema.rows <= _SHORT_COLUMN
@@ -227,7 +229,7 @@ class Search:
         )
 
     def _advance(
-        self, take_pass: Pass, chosen: np.ndarray, settled: np.ndarray | None = None
+        self, take_pass: SumsPass, chosen: np.ndarray, settled: np.ndarray | None = None
     ) -> np.ndarray:
         """One pass, and a step for the chosen columns. Those `settled` repeat their last step.
 
@@ -266,7 +268,7 @@ class Search:
         return -infinity, infinity
 
     def _set_bounds(self, sides: Sides) -> None:
-        self.bounds = Bounds.of(sides, None if self.standardize else self.extrema.dtype)
+        self.bounds = LambdaBounds.of(sides, None if self.standardize else self.extrema.dtype)
         self.floor, self.ceiling = self._unbounded()
 
     def _within_bounds(self, target: Floats, moving: np.ndarray) -> Floats:

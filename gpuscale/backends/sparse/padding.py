@@ -6,18 +6,18 @@ from gpuscale.typing import Array
 
 
 def similar_lines(xp: Any, lengths: Array, entries: int, overhead: int = 0) -> list[Array]:
-    """Every non-empty line once, in groups whose lengths differ by less than a factor of two.
+    """Every non-empty line once, in batches whose lengths differ by less than a factor of two.
 
-    A group holds about `entries`, if each line counts `overhead` more than its length.
+    A batch holds about `entries`, if each line counts `overhead` more than its length.
     """
-    groups, longest, shorter = [], int(lengths.max()), 0
+    batches, longest, shorter = [], int(lengths.max()), 0
     while shorter < longest:
         width = min(2 * shorter + 1, longest)
         lines = xp.flatnonzero((lengths > shorter) & (lengths <= width))
         step = max(1, entries // (width + overhead))
-        groups += [lines[start : start + step] for start in range(0, len(lines), step)]
+        batches += [lines[start : start + step] for start in range(0, len(lines), step)]
         shorter = width
-    return groups
+    return batches
 
 
 class Padding:

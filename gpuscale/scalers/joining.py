@@ -22,9 +22,9 @@ class Joiner:
         self._kind: Any = None
         self._members: dict[str, Joiner] = {}
         self._array: np.ndarray | None = None
-        self._shared: list[tuple[Counts, Any]] = []
+        self._shared: list[tuple[Counts | slice, Any]] = []
 
-    def add(self, numbers: Counts, part: Any) -> None:
+    def add(self, numbers: Counts | slice, part: Any) -> None:
         if isinstance(part, dict) or dataclasses.is_dataclass(part):
             self._kind = type(part)
             for name, member in (part if isinstance(part, dict) else _fields_of(part)).items():
@@ -53,7 +53,7 @@ class Joiner:
         return self._array
 
 
-def join(parts: Iterable[tuple[Counts, Any]], width: int) -> Any:
+def join(parts: Iterable[tuple[Counts | slice, Any]], width: int) -> Any:
     joiner = Joiner(width)
     for numbers, part in parts:
         joiner.add(numbers, part)
