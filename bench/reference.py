@@ -15,7 +15,6 @@ from bench.data import Input, generate, to_host
 from bench.scalers import CLIP, COFACTOR, NORMAL_TAIL, PERCENTILES, QUANTILE_LEVELS
 
 SAMPLED_ROWS = 128
-FEWEST_TRAINING_ROWS = 100
 
 
 class Column:
@@ -129,7 +128,7 @@ class Dataset:
     def __init__(self, source: Input, positive: bool) -> None:
         self.source = source
         self.values = self.training = generate(source, positive)
-        if source.size // source.features < FEWEST_TRAINING_ROWS:
+        if source.size == source.features:  # One row is only transformed.
             shape = (QUANTILE_LEVELS, *source.shape[1:])
             self.training = generate(replace(source, shape=shape), positive)
         self._columns = sorted({0, source.features - 1})
