@@ -14,7 +14,7 @@ from gpuscale.errors import BadColumnError, gradient_through_statistics
 from gpuscale.inputs.base import InputOptions, SparseRule, is_instance, reshape_error
 from gpuscale.inputs.dense import Dense
 from gpuscale.inputs.readers import as_array, as_table, read
-from gpuscale.inputs.tensors import is_differentiated, not_compiled
+from gpuscale.inputs.torch_guards import is_differentiated, not_compiled
 from gpuscale.private_apis import Options, validate_parameter_constraints
 from gpuscale.scalers.asinh import AsinhTransformer
 from gpuscale.scalers.base import Transformer

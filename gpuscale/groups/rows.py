@@ -17,7 +17,7 @@ from gpuscale.groups.padding import Columns, PaddedGroups
 from gpuscale.inputs.base import Data, InputOptions, is_instance, with_name
 from gpuscale.inputs.dense import Dense, wait_for
 from gpuscale.inputs.readers import as_table, read
-from gpuscale.inputs.tensors import is_differentiated
+from gpuscale.inputs.torch_guards import is_differentiated
 from gpuscale.maps import Map
 from gpuscale.maps.by_group import ByGroup
 from gpuscale.sources.base import Source

@@ -18,7 +18,7 @@ from gpuscale.groups.fitting import fit_rows, open_for_fit
 from gpuscale.groups.keys import key_columns
 from gpuscale.groups.rows import KeyedRows
 from gpuscale.inputs.base import is_instance
-from gpuscale.inputs.tensors import not_compiled, without_gradient
+from gpuscale.inputs.torch_guards import not_compiled, without_gradient
 from gpuscale.private_apis import (
     OUTPUT_CONFIG,
     InvalidParameterError,

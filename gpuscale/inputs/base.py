@@ -137,7 +137,7 @@ class Data(ABC):
         raise TypeError("This input cannot become a frame: use set_output(transform='default').")
 
     def suspect_integers(self) -> Suspects:
-        """Witnesses of the columns that are coarse, or empty, in these rows."""
+        """The columns whose integers float64 may fail to tell apart, judging by these rows."""
         return {}
 
     @abstractmethod

@@ -1,4 +1,8 @@
-"""Integers beyond 2**53, which float64 rounds. Most columns lose nothing that shows."""
+"""Integers beyond 2**53, which float64 rounds. Most columns lose nothing that shows.
+
+A column is coarse if its whole range is only a few of those rounding steps. It is a suspect until
+all batches have been seen, and three of its values, the witnesses, are kept to decide.
+"""
 
 from decimal import Decimal
 from numbers import Real
@@ -43,7 +47,7 @@ def coarse_columns(low: Floats, high: Floats) -> list[int]:
 
 
 def witnesses(values: Array) -> Array:
-    """The few of a column's values that decide `require_resolution`: lowest, highest, oddest."""
+    """The values of a column that decide `require_resolution`: lowest, highest, least round."""
     values = _exact(values)
     if not values.size:
         return np.array([], object)

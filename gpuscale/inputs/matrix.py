@@ -1,4 +1,4 @@
-"""The short way for the commonest input, where a small transform is mostly Python's time."""
+"""A fast path for the commonest input, where a small transform is mostly Python's time."""
 
 import sys
 from typing import Any
@@ -23,7 +23,7 @@ class MatrixTransform:
         """Where a GPU's data runs does not depend on its size, so that is decided once."""
 
     def run(self, X: Any, check: bool) -> Array | None:
-        """None means that the general way is needed: X is of another kind, or has a fault."""
+        """None means that the general path is needed: X is of another kind, or has a fault."""
         kind, cupy = type(X), sys.modules.get("cupy")
         if kind is not np.ndarray and kind is not getattr(cupy, "ndarray", None):
             return None

@@ -1,10 +1,8 @@
 """Other libraries' arrays, seen through DLPack or `__cuda_array_interface__` without a copy."""
 
-import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property, wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +14,6 @@ from gpuscale.inputs.base import Data, InputOptions, is_instance
 from gpuscale.inputs.dense import Dense, wait_for
 from gpuscale.maps import Map
 from gpuscale.typing import Array
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 OWN_POOL_BYTES = 64 << 20
 """From this size the work space goes back to the driver, for the array's own library to use.
@@ -102,37 +97,3 @@ def read_foreign(X: Any, options: InputOptions) -> Data | None:
     else:
         return None
     return Foreign(X, options, numeric(view))
-
-
-def is_differentiated(X: Any) -> bool:
-    """Whether X is a torch tensor that autograd follows, in either mode."""
-    if not is_instance(X, "torch", "Tensor"):
-        return False
-    from gpuscale.inputs import torch_tensors
-
-    return torch_tensors.is_differentiated(X)
-
-
-def without_gradient(result: R) -> R:
-    """Lets the result of a `fit_transform` keep its graph, but raise if a gradient is taken."""
-    if is_differentiated(result):
-        from gpuscale.inputs.torch_tensors import refuse_gradient
-
-        refuse_gradient(result)
-    return result
-
-
-def not_compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Keeps `torch.compile` out of a function, whose NumPy calls it would turn into torch's."""
-    eager: list[Callable[P, R]] = []
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "torch._dynamo" not in sys.modules:
-            return function(*args, **kwargs)
-        # An error under fullgraph=True quotes one of these lines, and with it the way out.
-        if not eager:
-            eager.append(sys.modules["torch"].compiler.disable(function))  # Or use to_torch().
-        return eager[0](*args, **kwargs)  # For one graph, use the layer from to_torch().
-
-    return call

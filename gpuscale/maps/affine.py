@@ -81,7 +81,8 @@ class Affine(Pointwise):
         span, bias = self.span, self.bias
         if bias:
             span, bias = _output_range(ops, np.float64(span), np.float64(bias), precision)
-        # A margin for the centre and the bias. Where they take up more, nothing is trusted.
+        # Trusted input keeps every step below a quarter of the largest float, which leaves room to
+        # add the centre and the bias. An inverse whose centre is itself larger trusts nothing.
         quarter = float(limits.max) / 4
         if self.inverse:
             steps = [("subtract", bias), ("divide", span), ("multiply", scale), ("add", low)]

@@ -65,8 +65,8 @@ class Log(Pointwise):
             return QuickForm([*steps, ("multiply", self.gain)], *trusted)
         factor = 1 / self.gain
         if precision == FLOAT32 and factor != 1:
-            # exp magnifies the roundings of the factor and of its product with z by that product.
-            # Those of bases 2 and 10 happen to round well.
+            # The relative error of exp(z * factor) is its argument times the roundings in it. The
+            # factors of bases 2 and 10 lose almost nothing in float32, so they may go twice as far.
             reach = 32 if abs(float(np.float32(factor)) / factor - 1) < 1.5e-8 else 16
         reach, pin = reach * abs(self.gain), None
         if np.any((self.offset > 0) & (self.offset < 1)):

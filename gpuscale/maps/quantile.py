@@ -106,6 +106,31 @@ def rank_between(
     return below, above
 
 
+def rank_among(
+    ops: Ops,
+    x: Array,
+    ends: tuple[Array, Array],
+    neighbours: tuple[Array, Array],
+    level: Array,
+    ties: tuple[Array, Array],
+    top: Array,
+    last: Array,
+) -> tuple[Array, Array]:
+    """`rank_between` for any x, once a search has found the quantiles on either side of it.
+
+    `ends` are the first and last quantile, and from the last on the rank is `top`. `level` is the
+    lower neighbour's. `ties` say where x equals several quantiles, and the rank there or for NaN.
+    """
+    (lowest, highest), (lower, upper), (is_tied, middle) = ends, neighbours, ties
+    where = ops.xp.where
+    # Where the rank is flat, harmless values stand in, so that no slope divides by zero.
+    sloped = (x > lowest) & (x < highest) & ~is_tied
+    between = where(sloped, x, 0.0), where(sloped, lower, 0.0), where(sloped, upper, 1.0)
+    below, above = rank_between(ops, *between, ops.cast(level, x.dtype), last)
+    flat = where(x <= lowest, 0.0, where(x >= highest, top, middle))
+    return where(sloped, below, flat), where(sloped, above, last - flat)
+
+
 def normal_score(ops: Ops, below: Array, above: Array, last: Any, out: Array = None) -> Array:
     """The normal score of `rank_between`'s result, to float32's accuracy."""
     xp, first, second = ops.xp, ops.scratch("term", below), ops.scratch("sum", below)

@@ -10,7 +10,7 @@ from ml_dtypes import finfo
 
 from gpuscale.formulas import Ops
 from gpuscale.maps.base import Table
-from gpuscale.maps.quantile import Quantile, blend, rank_between
+from gpuscale.maps.quantile import Quantile, blend, rank_among
 from gpuscale.typing import Array, Counts, Floats
 
 
@@ -84,28 +84,18 @@ class GroupKnots:
         lower, upper = self._at(level), self._at(level + 1)
         if ops.may_hold(is_knot := x == lower):
             before = self._last_level(most, lambda knot: knot < x)
-        lowest, highest = self._at(level * 0), self._at(self._last)
-        last = ops.cast(self._last, x.dtype)
-        # Where the rank is flat, harmless values stand in, so that no slope divides by zero.
-        sloped = (x > lowest) & (x < highest) & ~(is_knot & (level - before > 1))
-        ends = where(sloped, lower, 0.0), where(sloped, upper, 1.0)
-        rank = ops.cast(level, x.dtype)
-        below, above = rank_between(ops, where(sloped, x, 0.0), *ends, rank, last)
+        ends, last = (self._at(level * 0), self._at(self._last)), ops.cast(self._last, x.dtype)
         top = last if normal else where(self._is_single, 0.0, last)
-        tied = ops.cast(before + 1 + level, x.dtype) * 0.5
-        flat = where(x <= lowest, 0.0, where(x >= highest, top, tied))
-        flat = where(ops.xp.isnan(x) | ops.xp.isnan(lowest), math.nan, flat)
-        return where(sloped, below, flat), where(sloped, above, last - flat), last
+        middle = ops.cast(before + 1 + level, x.dtype) * 0.5
+        middle = where(ops.xp.isnan(x) | ops.xp.isnan(ends[0]), math.nan, middle)
+        ties = is_knot & (level - before > 1), middle
+        return *rank_among(ops, x, ends, (lower, upper), level, ties, top, last), last
 
     def value_at(self, share: Array) -> Array:
         """The inverse, for float64 shares from 0 to 1 of the top rank."""
         xp = self.ops.xp
         position = xp.where(xp.isnan(share), 0.0, share) * self._last
         level = self._whole(position)
-        x = blend(
-            self.ops,
-            self._at(level),
-            self._at(level + 1),
-            position - self.ops.cast(level, position.dtype),
-        )
+        fraction = position - self.ops.cast(level, position.dtype)
+        x = blend(self.ops, self._at(level), self._at(level + 1), fraction)
         return xp.where(xp.isnan(share), math.nan, x)

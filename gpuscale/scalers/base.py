@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpuscale.backends.dispatch import parse_device
 from gpuscale.inputs.base import Data, reshape_error
-from gpuscale.inputs.tensors import not_compiled, without_gradient
+from gpuscale.inputs.torch_guards import not_compiled, without_gradient
 from gpuscale.private_apis import validate_parameter_constraints
 from gpuscale.scalers.docstrings import fill_docstring
 from gpuscale.scalers.engine import Engine

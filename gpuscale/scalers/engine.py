@@ -22,7 +22,7 @@ from gpuscale.inputs.base import (
 from gpuscale.inputs.integers import Suspects, merge_suspects, require_resolution
 from gpuscale.inputs.matrix import MatrixTransform
 from gpuscale.inputs.readers import as_array
-from gpuscale.inputs.tensors import not_compiled
+from gpuscale.inputs.torch_guards import not_compiled
 from gpuscale.maps import Map
 from gpuscale.scalers.features import HasFeatures, check_features, column_names
 from gpuscale.scalers.output import frame_library, framer

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from gpuscale.inputs.base import Data, reshape_error
-from gpuscale.inputs.tensors import not_compiled
+from gpuscale.inputs.torch_guards import not_compiled
 from gpuscale.scalers.base import Scaler
 from gpuscale.sources.base import Source
 from gpuscale.streams.opening import open_input

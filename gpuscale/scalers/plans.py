@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     options: InputOptions
     n_features: int | None
     for_matrices: MatrixTransform | None
-    """The short way, if a 2-D array needs no check but for its width."""
+    """A fast path for 2-D arrays, where they need no check but for their width."""
 
 
 def _flat(value: Any) -> Array:

@@ -59,7 +59,7 @@ class StreamedSource(Source):
         self._in_one_process = in_one_process
         self._reservoir: Reservoir | None = None
         self._all_columns: Gathered | None = None
-        """Kept for the MAD's second question."""
+        """Kept because the MAD asks for quantiles twice: of x, then of its distances."""
 
     def _in_memory(self, block: np.ndarray) -> Source:
         """A source of a few rows that are on the host."""

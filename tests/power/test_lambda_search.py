@@ -263,7 +263,7 @@ def test_one_full_pass_in_the_precision_that_the_tolerance_needs(make, precise, 
 
 
 @pytest.mark.parametrize("options", [{}, {"standardize": False}, {"lambdas": np.arange(7) / 3}])
-def test_groups_of_columns_give_the_whole_fit(options, device, monkeypatch):
+def test_panels_of_columns_give_the_whole_fit(options, device, monkeypatch):
     X = np.random.default_rng(13).gamma(3, size=(50, 7)) - [0, 0, 0, 2, 0, 99, 0]
     Y, X = X - 1, move(X, 0 if device == "cuda" else None)
     whole = PowerTransformer(device=device, **options).fit(X)

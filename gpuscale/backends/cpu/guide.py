@@ -1,7 +1,7 @@
 """A table that tells a search among each feature's knots where to start.
 
 Buckets are even in the logarithm of the distance from where a feature's knots are densest, which
-suits bells, skewed columns and heavy tails alike. The bits of a positive float serve as its
+suits normal and skewed columns and heavy tails alike. The bits of a positive float serve as its
 logarithm, since they never fall as it rises. Any buckets give the right answer.
 """
 

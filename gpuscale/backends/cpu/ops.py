@@ -72,7 +72,7 @@ class NumpyOps(Ops):
 
 @cache
 def _is_vectorised(function: str) -> bool:
-    """Whether NumPy has a vector loop for float32 here. For those below it takes AVX-512."""
+    """Whether NumPy has a float32 vector loop here. log1p, expm1 and arcsinh need AVX-512."""
     loops = np.lib.introspect.opt_func_info(f"^{function}$", "float32").get(function, {})
     return any(not loop["current"].startswith("baseline") for loop in loops.values())
 

@@ -16,7 +16,8 @@ from gpuscale.typing import Array, Counts, Floats
 EXTREMA = Statistic("extrema.cu", "ExtremaPartial", doubles=3, lanes=4)
 MOMENTS = Statistic("moments.cu", "MomentsPartial", doubles=4, lanes=4, values=16)
 FLOAT32_MOMENTS = MOMENTS._replace(lane_bytes=3 << 10)
-"""768 values keep the deviation within 1e-12, and their partial result is 1% of their size."""
+"""A float32 accumulator takes at most 768 values. That keeps the deviation within 1e-12, while
+the partial results to merge are still only 1% of the size of X."""
 
 _LARGEST_FLOAT32_BASE = 1e30
 """The hardware's float32 reciprocal is zero from 2^126 on."""

@@ -34,10 +34,11 @@ SUMMED_ROWS = 1 << 13
 STRIPES = 8
 """Runs of rows are merged in up to this many fixed stripes, so the thread count changes no bit."""
 PROBED_ROWS = 8
+"""Rows looked at to see that no column is stored in full."""
 PRODUCT_WIDTH = 1 << 16
-"""Up to this length, the product's three lookups for an entry beat the blocks' one division."""
+"""On lines up to this long, SciPy finds duplicates sooner by a product than by counting blocks."""
 MARKED_WIDTH = 1 << 22
-"""Up to this length, a mark for each position in a line stays in the last cache."""
+"""On longer lines SciPy's mark for each position leaves the cache, and sorting is quicker."""
 
 
 class HostRowMapper(RowMapper):

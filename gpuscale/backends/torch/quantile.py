@@ -13,7 +13,7 @@ from gpuscale.maps.quantile import (
     blend,
     knots_of,
     normal_score,
-    rank_between,
+    rank_among,
 )
 
 
@@ -31,20 +31,10 @@ def rank(x: Tensor, table: Table, normal: bool, source: str) -> Tensor:
     start = OPS.count_below(quantiles, x.detach(), or_equal=False)
     stop = OPS.count_below(quantiles, x.detach(), or_equal=True)
     level = (stop - 1).clip(0, int(quantiles.shape[0]) - 2)
-    at_bottom, at_top = x <= quantiles[0], x >= quantiles[-1]
-    # Where the rank is flat, harmless values stand in, so that no slope divides by zero.
-    sloped = (x > quantiles[0]) & (x < quantiles[-1]) & (stop - start < 2)
-    below, above = rank_between(
-        OPS,
-        torch.where(sloped, x, 0.0),
-        torch.where(sloped, OPS.take(quantiles, level), 0.0),
-        torch.where(sloped, OPS.take(quantiles, level + 1), 1.0),
-        level.to(x.dtype),
-        last,
-    )
-    middle = (start + stop - 1).to(x.dtype) * 0.5
-    flat = torch.where(at_bottom, 0.0, torch.where(at_top, last if normal else top, middle))
-    below, above = torch.where(sloped, below, flat), torch.where(sloped, above, last - flat)
+    ends = quantiles[0], quantiles[-1]
+    neighbours = OPS.take(quantiles, level), OPS.take(quantiles, level + 1)
+    ties = stop - start > 1, (start + stop - 1).to(x.dtype) * 0.5
+    below, above = rank_among(OPS, x, ends, neighbours, level, ties, last if normal else top, last)
     z = precise_normal_score(below, above, last) if normal else below / last
     return torch.where(x.isnan() | quantiles[0].isnan(), math.nan, z)
 

@@ -32,7 +32,7 @@ FEW_VALUES = 1 << 17
 _SAMPLE_PASSES = 12
 _MOST_PASSES = 60
 _SHORT_COLUMN, _OPEN_SHARE = 1024, 0.25
-"""Up to so many rows, and this share of columns not yet done, a pass copies those out."""
+"""On columns this short, once at most this share is unfinished, a pass reads only those."""
 _SAMPLING_ERRORS = 4.0
 """A step on the sample is good enough when its error is surely within so many standard errors."""
 _SMALL_CORRECTION = 0.3
