@@ -25,7 +25,7 @@ from gpuscale.inputs.integers import Suspects, coarse_columns, is_wide, witnesse
 from gpuscale.inputs.weights import read_weights
 from gpuscale.maps import Map
 from gpuscale.sources.base import Part
-from gpuscale.sources.sparse import SparseSource
+from gpuscale.sources.memory import SparseSource
 from gpuscale.typing import Array
 
 COMPRESSED = ("csr", "csc")

@@ -83,3 +83,19 @@ class MemorySource(Source):
     def _taking(self, rows: Counts) -> Source:
         backend, block = self.part.backend, self.part.unweighted_block()
         return MemorySource(Part(backend, backend.take_rows(block, rows)))
+
+
+class SparseSource(MemorySource):
+    """A sparse matrix that one backend holds whole."""
+
+    def quantiles(self, levels: Levels, center: Floats | None = None) -> Floats:
+        if self.part.weights is not None:
+            raise NotImplementedError("sample_weight is not supported for sparse input.")
+        return super().quantiles(levels, center)
+
+    def subsample(self, values: int, random: np.random.RandomState) -> Source:
+        """All of it: drawing stored values takes longer than sorting them, and loses detail."""
+        return self
+
+    def known_features(self) -> int:
+        return int(self.part.block.shape[1])

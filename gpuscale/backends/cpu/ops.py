@@ -26,6 +26,13 @@ def keep_where(condition: np.ndarray, values: np.ndarray) -> None:
     bits &= _bit_mask(condition)
 
 
+def expm1_by_tanh(t: np.ndarray, room: np.ndarray, out: Array) -> Array:
+    """(exp(t) + 1) tanh(t / 2), whose steps NumPy vectorises without AVX-512 too."""
+    factor = np.exp(t, out=room)
+    factor += 1
+    return np.multiply(np.tanh(np.multiply(t, 0.5, out=out), out=out), factor, out=out)
+
+
 class NumpyOps(Ops):
     """Skips branches that no value takes, and remembers whether it refused a value."""
 
@@ -96,10 +103,7 @@ class SweepOps(NumpyOps):
     def expm1(self, t: Array, out: Array = None) -> Array:
         if t.dtype != np.float32 or _is_vectorised("expm1"):
             return np.expm1(t, out=out)
-        factor = np.exp(t, out=self.scratch("sum", t))
-        factor += 1
-        half = np.multiply(t, 0.5, out=out)
-        return np.multiply(np.tanh(half, out=out), factor, out=out)
+        return expm1_by_tanh(t, self.scratch("sum", t), out)
 
     def rough_log1p(self, t: Array, out: Array = None) -> Array:
         if t.dtype != np.float32 or _is_vectorised("log1p"):

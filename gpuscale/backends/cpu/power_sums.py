@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuscale.backends.cpu.ops import keep_where
+from gpuscale.backends.cpu.ops import expm1_by_tanh, keep_where
 from gpuscale.backends.cpu.scratch import CACHE_LINE, scratch
 from gpuscale.backends.cpu.tiles import LONG_RUN, Cut, Strip, arrange, summarise, take_rows
 from gpuscale.floats import FLOAT32, FLOAT64, bits_of, float_for, split
@@ -225,11 +225,7 @@ def _expm1(t: np.ndarray, room: np.ndarray) -> None:
         np.exp(t, out=t)
         t -= 1
     else:
-        # Float32 has no digits to lose in subtracting 1: expm1(t) = (exp(t) + 1) tanh(t / 2).
-        np.tanh(np.multiply(t, 0.5, out=room), out=room)
-        np.exp(t, out=t)
-        t += 1
-        t *= room
+        expm1_by_tanh(t, room, out=t)  # Float32 has no digits to lose in subtracting 1.
 
 
 def _products(powers: np.ndarray, factors: np.ndarray, pieces: int) -> Floats:

@@ -49,9 +49,8 @@ class Ranker:
         # Each knot's rank for a value equal to it, and for the values just above it.
         self.ranks = np.zeros((*used.shape, 2), columns.dtype)
         on, after = self.ranks[..., 0], self.ranks[..., 1]
-        after[used] = np.broadcast_to(np.arange(levels, dtype=columns.dtype), columns.shape)[
-            ends_run
-        ]
+        every_rank = np.broadcast_to(np.arange(levels, dtype=columns.dtype), columns.shape)
+        after[used] = every_rank[ends_run]
         on[:, 1:] = (after[:, :-1] + after[:, 1:] + 1) / 2
         on[each, top] = after[each, top] = self.last if normal else levels - 1
         on[:, 0] = 0

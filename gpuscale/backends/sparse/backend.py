@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
@@ -11,11 +11,10 @@ from gpuscale.backends.arrays import move
 from gpuscale.backends.base import Backend
 from gpuscale.backends.sorted_columns import sorted_quantiles, sorted_tally
 from gpuscale.backends.sparse.block import SparseBlock
-from gpuscale.backends.sparse.columns import padded_moments, summable_parts
 from gpuscale.backends.sparse.mapping import LookupMapper, PointwiseMapper, RowMapper
 from gpuscale.backends.sparse.padding import Padding, similar_lines
 from gpuscale.errors import BadColumnError
-from gpuscale.floats import FLOAT64
+from gpuscale.floats import FLOAT64, two_sum
 from gpuscale.maps import Map
 from gpuscale.selection.tally import Collected, Query, Tally
 from gpuscale.summaries import Extrema, Levels, Moments, PowerProbe
@@ -91,7 +90,7 @@ class SparseBackend(Backend):
         has_nan = np.zeros(features, bool)
         total = float(rows if weights is None else weights.sum())
         if weights is not None:
-            parts = summable_parts(xp, weights)
+            parts = _summable_parts(xp, weights)
             totals = parts.sum(axis=1)[:, None]
             zeros[:] = total
 
@@ -107,7 +106,7 @@ class SparseBackend(Backend):
                 stored = (parts.take(places, axis=1) * padding.stored).sum(axis=2)
                 coarse, fine, number = move(totals - stored, None)
                 zeros[columns] = np.where(number > 0, (coarse + fine).clip(0), 0)
-            found = padded_moments(xp, values, shares)
+            found = _padded_moments(xp, values, shares)
             count[columns], std[columns] = found.count, found.std
             mean[columns], low[columns] = found.mean, found.mean_low
 
@@ -193,3 +192,31 @@ def _tally_of_zeros(times: Counts, query: Query) -> Tally:
 def _zero_counts(block: SparseBlock) -> Counts:
     """How many zeros that are not stored count in each column of a CSC block."""
     return (block.shape[0] - block.column_lengths()) * block.zeros_count
+
+
+def _padded_moments(xp: Any, values: Array, weights: Array) -> Moments:
+    """Moments of each row of float64 values. NaN and padding must have a weight of zero."""
+    values = xp.where(weights > 0, values, 0.0)
+    count = weights.sum(axis=1)
+    shares = weights / count[:, None]
+    # In units of a power of two near the largest value, squares neither overflow nor vanish.
+    exponent = xp.frexp(abs(values).max(axis=1))[1]
+    values = xp.ldexp(values, -exponent[:, None])
+    mean = (shares * values).sum(axis=1)
+    values -= mean[:, None]
+    low = (shares * values).sum(axis=1)
+    values -= low[:, None]
+    std = xp.sqrt((shares * values * values).sum(axis=1))
+    mean, low, std = np.ldexp(move(xp.stack([mean, low, std]), None), move(exponent, None))
+    return Moments(move(count, None), *two_sum(mean, low), std)
+
+
+def _summable_parts(xp: Any, weights: Array) -> Array:
+    """Weights as three rows: a part whose sums are exact, the rest, and 1 where they are positive.
+
+    The weight of a column's zeros is the total less that of its stored rows. Taken in parts, that
+    difference does not cancel, and it is exactly zero for a column that stores every row.
+    """
+    grid = 2.0 ** np.ceil(np.log2(float(weights.sum())))
+    coarse = (weights + grid) - grid
+    return xp.stack([coarse, weights - coarse, (weights > 0).astype(np.float64)])
