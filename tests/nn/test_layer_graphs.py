@@ -239,6 +239,7 @@ def test_the_operator_keeps_the_layout_that_it_promises(compile_to_operator, nam
         assert_matches(z, layer(x), name)
 
 
+@pytest.mark.skipif(not compiled._IS_SUPPORTED, reason="This torch compiles the formula.")
 def test_exports_and_function_transforms_of_a_large_batch_keep_to_torchs_operators():
     method, layer, x = fitted("log1p")
     x = x.repeat(60, 1)
@@ -248,3 +249,17 @@ def test_exports_and_function_transforms_of_a_large_batch_keep_to_torchs_operato
     assert_matches(mapped(x[None])[0], method(x), "log1p")
     slope = torch.func.grad(lambda x: layer(x).sum())
     torch.testing.assert_close(torch.compile(slope, fullgraph=True, backend="eager")(x), slope(x))
+
+
+@pytest.mark.hardware
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="this build of torch has no CUDA")
+@pytest.mark.parametrize("name", ["standard", "yeo-johnson", "normal"])
+def test_inductors_cuda_graph_of_a_large_batch_follows_a_checkpoint(name):
+    X = skewed(name, (30_000, 3))
+    scalers = [SCALERS[name]().fit(X * factor) for factor in (1, 2)]
+    layer = scalers[0].to_torch().cuda()
+    run = torch.compile(lambda x: layer(x * 2) + 1, fullgraph=True, mode="reduce-overhead")
+    for scaler in scalers:
+        layer.load_state_dict(scaler.to_torch().state_dict())
+        for _ in range(3):  # To warm up, record and replay.
+            assert_matches(run(X.cuda()), scaler.transform(X * 2) + 1, name)
