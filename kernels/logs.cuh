@@ -30,7 +30,8 @@ __device__ inline double log_ratio(double shifted, double difference, const Divi
   const double ratio = shifted * base.reciprocal;
   if (!(ratio > 1e-300 && ratio < 1e300))
     return shifted > 0 ? log(shifted) - log(base.value) : not_a_number<double>();
-  // ratio = 2^exponent * (1 + excess), with 1 + excess between the roots of 1/2 and 2.
+  // ratio = 2^exponent * (1 + excess), with 1 + excess between the roots of 1/2 and 2. The
+  // constant is the bits of the first.
   const int exponent = i64(bits_of(ratio) - 0x3fe6a09e667f3bcdull) >> 52;
   const double excess = exponent ? from_bits(bits_of(ratio) - (u64(exponent) << 52)) - 1
                                  : difference * base.reciprocal;

@@ -48,9 +48,7 @@ class Affine(Pointwise):
     def keeps_zeros(self) -> bool:
         return not (self.bias or (_has_nonzero(self.center) and (abs(self.center) > 0).any()))
 
-    def slope(self, table: Table) -> Array | None:
-        if self.soft_clip is not None or (self.clip is not None and not self.inverse):
-            return None
+    def slope_at(self, ops: Ops, x: Array, table: Table) -> Array:
         step = table["scale"] / table["shrink"]
         return step / table["span"] if self.inverse else table["span"] / step
 
@@ -61,6 +59,19 @@ class Affine(Pointwise):
     def backward(self, ops: Ops, z: Array, table: Table, source: str, slack: Array) -> Array:
         shrink, center, low, scale, span, bias = _operands(ops, table, z)
         return (((z - bias) / span * scale + low) + center) / shrink
+
+    def by_products(self, ops: Ops, x: Array, table: Table) -> Array:
+        """`evaluate` without dividing x: in float64, that is as good for any narrower output."""
+        # The slope comes as two factors, since it may itself be out of range.
+        root = ops.xp.sqrt(abs(table["scale"]))
+        rest = table["scale"] / root / (table["shrink"] * table["span"])
+        # A compiler works a stack out once, and would otherwise repeat these steps for every value.
+        factors = ops.xp.stack([root, rest] if self.inverse else [1 / root, 1 / rest])
+        center, low, bias = table["center"], table["center_low"], table["bias"]
+        if self.inverse:
+            return ((x - bias) * factors[0] * factors[1] + low) + center
+        z = ((x - center) - low) * factors[0] * factors[1] + bias
+        return z.clip(table["clip_low"], table["clip_high"]) if self.clip else z
 
     def unbounded_quick_form(self, precision: np.dtype[Any], source: str) -> QuickForm:
         ops, limits = Ops(np), np.finfo(precision)

@@ -66,10 +66,6 @@ class Map:
         """The map for a block whose columns were widened from these dtypes; often itself."""
         return self
 
-    def slope(self, table: Table) -> Array | None:
-        """Each feature's dz/dx, from the table alone, if that is the same for every x."""
-        return None
-
     def float32_suffices(self) -> bool:
         """Whether float32 arithmetic meets the tolerance for float32 output."""
         return True

@@ -52,9 +52,9 @@ class Pointwise(Map):
         raise NotImplementedError
 
     def slope_at(self, ops: Ops, x: Array, table: Table) -> Array:
-        """A curve's derivative at float64 x, in the map's direction and without its bounds.
+        """The derivative at float64 x, in the map's direction and without its bounds.
 
-        It is zero outside the domain. A straight map gives its `slope` instead.
+        It is zero outside the domain. A linear map does not read x.
         """
         raise NotImplementedError
 
@@ -128,12 +128,12 @@ def _after_undoing_soft_clip(form: QuickForm, bound: float, source: str) -> Quic
 
     # Farther out, the last bits of the input decide which side of an end it lies on.
     lowest, highest = np.maximum(form.lowest, -1e3 * bound), np.minimum(form.highest, 1e3 * bound)
-    split, pin = None if form.split is None else clipped(form.split), form.pinned
+    boundary, pin = None if form.boundary is None else clipped(form.boundary), form.pinned
     if pin:
         y = clipped(pin.input)
         pin = Pin(y, pin.output, pin.width + abs(y) * rounding_of(source))
     steps = [(_unclip, bound), *form.steps]
-    return QuickForm(steps, clipped(lowest), clipped(highest), split=split, pinned=pin)
+    return QuickForm(steps, clipped(lowest), clipped(highest), boundary=boundary, pinned=pin)
 
 
 def _unclip(ops: Ops, y: Array, bound: Any, out: Array) -> Array:

@@ -82,7 +82,7 @@ def quick_form(
         is_exact &= np.array_equal(stored_zero, at_zero.astype(precision), equal_nan=True)
     boundary = stored_zero if map.inverse else 0.0
     trusted = _join_sides(lowest, highest, boundary, map.anchor)
-    return QuickForm(steps, *trusted, split=boundary, pinned=None if is_exact else zero)
+    return QuickForm(steps, *trusted, boundary=boundary, pinned=None if is_exact else zero)
 
 
 def _with_cheapest_anchor(map: "Power", at_zero: Floats) -> tuple[LogAxis, Floats, Floats]:

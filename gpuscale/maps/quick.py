@@ -17,7 +17,7 @@ from gpuscale.formulas import Ops
 from gpuscale.typing import Array, Floats
 
 Operand: TypeAlias = Floats | float
-"""A number, one for each feature, or (2, features): for input from `split` up, and below it."""
+"""A number, one for each feature, or (2, features): for input from `boundary` up, and below it."""
 
 Step: TypeAlias = tuple[Any, ...]
 """An operation, then its operands. It is the name of a function of `Ops` or of the array
@@ -43,12 +43,12 @@ class QuickForm:
     """Between these the steps meet the tolerance and give a finite result."""
     is_total: bool = False
     """Whether the steps are right outside the interval too, which then only shows bad input."""
-    split: Operand | None = None
+    boundary: Operand | None = None
     """The input below which the steps take their second operands."""
     pinned: Pin | None = None
 
 
-class Sides(NamedTuple):
+class TwoSided(NamedTuple):
     """Two operands as bits, so that picking between them takes no branch."""
 
     upper: Array
@@ -56,27 +56,33 @@ class Sides(NamedTuple):
 
 
 class Sweeps:
-    """A quick form in one precision, without the steps that would change nothing."""
+    """A quick form in one precision, without the steps that would change nothing.
+
+    `steps`, `boundary` and `pinned` name their operands by position in `operands`. `run` is
+    NumPy's way through them, and backends/torch/sweeps.py has torch's.
+    """
 
     def __init__(self, form: QuickForm, precision: np.dtype[Any], ops: Ops) -> None:
         self.ops, self.is_total = ops, form.is_total
         self._bits = getattr(ops.xp, f"int{8 * precision.itemsize}")
         self._sign_bit = 8 * precision.itemsize - 1
         self.operands: list[np.ndarray] = []
-        """Each is a scalar or has an entry for every feature. Steps know them by position."""
-        self._steps = []
+        """Each is a scalar or has an entry for every feature."""
+        self.steps = []
         for operation, *given in form.steps:
             neutral = _NEUTRAL.get(operation)
             if neutral is not None and isinstance(given[0], float) and given[0] == neutral:
                 continue
             values = [_narrowed(operand, precision) for operand in given]
             if neutral is None or values[0].ndim or values[0].item() != neutral:
-                self._steps.append((self._function(operation), [*map(self._keep, values)]))
-        if not self._steps:
-            self._steps.append((ops.xp.multiply, [self._keep(np.ones((), precision))]))
-        self._split = None if form.split is None else self._keep(_narrowed(form.split, precision))
-        self._pinned = [self._keep(_narrowed(value, precision)) for value in form.pinned or ()]
-        self._pin_is_wide = form.pinned is not None and np.any(form.pinned.width)
+                self.steps.append((self._function(operation), [*map(self._keep, values)]))
+        if not self.steps:
+            self.steps.append((ops.xp.multiply, [self._keep(np.ones((), precision))]))
+        self.boundary = (
+            None if form.boundary is None else self._keep(_narrowed(form.boundary, precision))
+        )
+        self.pinned = [self._keep(_narrowed(value, precision)) for value in form.pinned or ()]
+        self.pin_is_wide = form.pinned is not None and np.any(form.pinned.width)
         self.lowest = np.asarray(form.lowest, precision)
         self.highest = np.asarray(form.highest, precision)
 
@@ -89,41 +95,41 @@ class Sweeps:
         return function
 
     def _keep(self, operand: np.ndarray) -> Any:
-        """The operand's position, or the positions of its `Sides`."""
+        """The operand's position, or the positions of its `TwoSided`."""
         if operand.ndim == 2:
             upper, lower = bits_of(operand)
-            return Sides(self._keep(upper), self._keep(upper ^ lower))
+            return TwoSided(self._keep(upper), self._keep(upper ^ lower))
         self.operands.append(operand)
         return len(self.operands) - 1
 
     def run(self, operands: Sequence[Array], x: Array, out: Array) -> Array:
         """`operands` are `self.operands`, laid out to broadcast against x. `out` may be x."""
         ops, lower = self.ops, None
-        if self._split is not None:
-            lower = self._below(x, operands[self._split], self.operands[self._split])
-        if self._pinned:
-            pin, pinned_output, width = (operands[place] for place in self._pinned)
-            if self._pin_is_wide:
+        if self.boundary is not None:
+            lower = self._below(x, operands[self.boundary], self.operands[self.boundary])
+        if self.pinned:
+            pin, pinned_output, width = (operands[place] for place in self.pinned)
+            if self.pin_is_wide:
                 distance = ops.xp.subtract(x, pin, out=ops.scratch("term", x))
                 hit = ops.xp.abs(distance, out=distance) <= width
             else:
                 hit = x == pin
-        for function, places in self._steps:
-            if self._split is None:
+        for function, places in self.steps:
+            if self.boundary is None:
                 x = function(x, *[operands[place] for place in places], out=out)
             else:
                 picked = [self._pick(operands, *each, lower, x) for each in enumerate(places)]
                 x = function(x, *picked, out=out)
             out = x
-        if self._pinned and ops.may_hold(hit):
+        if self.pinned and ops.may_hold(hit):
             out[...] = ops.picker(hit)(pinned_output, out)
         return out
 
-    def _below(self, x: Array, split: Array, on_host: np.ndarray) -> Array | None:
-        """All ones where x is below the split, and else zero; None if none is."""
+    def _below(self, x: Array, boundary: Array, on_host: np.ndarray) -> Array | None:
+        """All ones where x is below the boundary, and else zero; None if none is."""
         ops, mask = self.ops, self.ops.scratch("side", x)
         if on_host.ndim or on_host:
-            x = ops.xp.subtract(x, split, out=mask)
+            x = ops.xp.subtract(x, boundary, out=mask)
         bits = x.view(self._bits)
         if bits.min() >= 0:
             return None
@@ -132,7 +138,7 @@ class Sweeps:
     def _pick(
         self, operands: Sequence[Array], number: int, place: Any, lower: Array | None, x: Array
     ) -> Array:
-        if not isinstance(place, Sides):
+        if not isinstance(place, TwoSided):
             return operands[place]
         if lower is None:
             return operands[place.upper].view(x.dtype)

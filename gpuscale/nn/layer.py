@@ -11,6 +11,7 @@ from torch import Tensor
 from gpuscale.backends.torch import mapping
 from gpuscale.backends.torch.ops import is_untraced
 from gpuscale.backends.torch.sweeps import Route
+from gpuscale.errors import wrong_width
 from gpuscale.inputs.base import reshape_error
 from gpuscale.inputs.dense import feature_axis
 from gpuscale.nn import state
@@ -147,9 +148,7 @@ class ScalerLayer(ScalingModule):
             return True
         if given != width:
             whole = f", or all {frame} columns of the fitted frame" if frame > width else ""
-            raise ValueError(
-                f"X has {given} features, but {name} is expecting {width} features as input{whole}."
-            )
+            raise wrong_width(given, name, width, whole)
         if "is_reordered" in statistics.shapes:
             start = f"Pass all {frame} columns of the frame, or list" if frame > width else "List"
             raise ValueError(

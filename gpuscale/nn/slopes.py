@@ -29,7 +29,7 @@ def with_slope(
         )
 
     def slope() -> Tensor:
-        return cast(Tensor, map.slope(rows)).to(dtype)
+        return cast(Tensor, map.slope_at(OPS, None, rows)).to(dtype)
 
     current = cache(slope) if is_fixed else slope
     return lambda x: _Sloped.apply(x, route, lambda _: current(), False)

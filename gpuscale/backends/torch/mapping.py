@@ -36,33 +36,21 @@ def precision_of(map: Map, source: torch.dtype, result: torch.dtype) -> torch.dt
     return torch.float32 if precision == FLOAT32 else torch.float64
 
 
-def apply_any(map: Map, table: Table, x: Tensor, axis: int, result: torch.dtype) -> Tensor:
+def apply_any(map: Any, table: Table, x: Tensor, axis: int, result: torch.dtype) -> Tensor:
     """`apply` for a table that may change. Ranks and norms alone suit float32 at any values."""
     narrow = holding_dtype(x.dtype, result)
     if map.family != "pointwise" and not map.inverse:
         return apply(map, table, x, axis, narrow).to(result)
     if narrow == torch.float32 and is_straight(map):
-        return _along_line(map, broadcastable(table, x.ndim - 1 - axis), x).to(result)
+        rows = broadcastable(table, x.ndim - 1 - axis)
+        z: Tensor = map.by_products(OPS, x.double(), rows)
+        return z.to(result)
     return apply(map, table, x, axis, torch.float64).to(result)
 
 
 def is_straight(map: Any) -> bool:
     """Whether the map is affine, up to a hard clip."""
     return map.is_linear and map.soft_clip is None
-
-
-def _along_line(map: Any, table: Table, x: Tensor) -> Tensor:
-    """An affine map by float64 products, which for narrower output are as good as its divisions."""
-    # The slope comes as two factors, since it may itself be out of range.
-    root = table["scale"].abs().sqrt()
-    rest = table["scale"] / root / (table["shrink"] * table["span"])
-    # A compiler works a stack out once, and would otherwise repeat these steps for every value.
-    first, second = torch.stack([root, rest] if map.inverse else [1 / root, 1 / rest]).unbind()
-    center, low, bias = table["center"], table["center_low"], table["bias"]
-    if map.inverse:
-        return ((x.double() - bias) * first * second + low) + center
-    z = ((x.double() - center) - low) * first * second + bias
-    return z.clip(table["clip_low"], table["clip_high"]) if map.clip else z
 
 
 def apply(map: Any, table: Table, x: Tensor, axis: int, precision: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from gpuscale.backends.torch.bridge import NUMPY_DTYPES
 from gpuscale.backends.torch.mapping import holding_dtype
 from gpuscale.formulas import Ops
 from gpuscale.maps import Pointwise
-from gpuscale.maps.quick import Sides, Sweeps
+from gpuscale.maps.quick import Sweeps, TwoSided
 
 Route: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -81,7 +81,7 @@ class TensorSweeps(Sweeps):
             return torch.from_numpy(row.reshape((-1, *ones) if row.ndim else ()).copy())
 
         def bound(place: Any) -> Any:
-            if not isinstance(place, Sides):
+            if not isinstance(place, TwoSided):
                 return laid_out(self.operands[place])
             upper, difference = (self.operands[each] for each in place)
             upper, lower = upper.view(precision), np.asarray(upper ^ difference).view(precision)
@@ -90,14 +90,14 @@ class TensorSweeps(Sweeps):
 
         self._bound = [
             (_as_method(step, in_place=number > 0), [bound(each) for each in places])
-            for number, (step, places) in enumerate(self._steps)
+            for number, (step, places) in enumerate(self.steps)
         ]
         if self._bound[-1][0] in (Tensor.clip, Tensor.clip_):  # Far faster with plain numbers.
             self._bound[-1][1][:] = [each.item() for each in self._bound[-1][1]]
-        self._pin = [bound(place) for place in self._pinned]
+        self._pin = [bound(place) for place in self.pinned]
         if self._pin:  # A column with nothing to pin has NaN as its input, and any output.
             self._pin[1] = self._pin[1].nan_to_num(0, 0, 0)
-        self._split_at = None if self._split is None else bound(self._split)
+        self._boundary = None if self.boundary is None else bound(self.boundary)
         self._ends = laid_out(self.lowest), laid_out(self.highest)
         self._trusted_everywhere = float(self.lowest.max()), float(self.highest.min())
         self._others = [each for each in range(x.ndim) if each != axis]
@@ -109,12 +109,12 @@ class TensorSweeps(Sweeps):
         if not (self.is_total or _within(x, *self._trusted_everywhere) or self._trusts(x)):
             return self._otherwise(given)
         z = x
-        if self._split_at is None:
+        if self._boundary is None:
             for step, operands in self._bound:
                 z = step(z, *operands)
         else:
             # lerp is exact at 0 and 1, and far faster than `where`.
-            below = torch.lt(x, self._split_at, out=torch.empty_like(x))
+            below = torch.lt(x, self._boundary, out=torch.empty_like(x))
             for step, operands in self._bound:
                 picked = [
                     torch.lerp(v[0], v[1], below) if type(v) is tuple else v for v in operands
@@ -122,7 +122,7 @@ class TensorSweeps(Sweeps):
                 z = step(z, *picked)
         if self._pin:
             pin, output, width = self._pin
-            if self._pin_is_wide:
+            if self.pin_is_wide:
                 hit = (x - pin).abs_().le_(width)
             else:
                 hit = torch.eq(x, pin, out=torch.empty_like(x))
