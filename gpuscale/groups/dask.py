@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import dask
 import numpy as np
+from sklearn.base import clone
 
+from gpuscale.errors import no_samples
 from gpuscale.groups.fit import Call, GroupFit, input_options
 from gpuscale.groups.fitting import choose_columns, fit_all_rows, fit_groups, open_for_fit
 from gpuscale.groups.integers import huge_features
@@ -19,6 +21,7 @@ from gpuscale.groups.tables import TableBuilder
 from gpuscale.inputs.readers import as_table
 from gpuscale.scalers.base import Scaler
 from gpuscale.scalers.joining import join
+from gpuscale.scalers.quantile import QuantileTransformer
 from gpuscale.scalers.standard import StandardScaler
 from gpuscale.sources.base import Op, S, Source
 from gpuscale.streams.dask import DaskFrame
@@ -52,10 +55,6 @@ def fit_frame(scaler: Scaler, frame: Any, by: Sequence[Any], has_global: bool) -
     return GroupFit.of(scaler, data, keys, table.result(), backend)
 
 
-def _no_rows() -> ValueError:
-    return ValueError("Found data with 0 sample(s) while a minimum of 1 is required.")
-
-
 def _renumbered(numbers: Counts, places: Counts, features: int) -> Counts:
     group, feature = np.divmod(numbers, features)
     return np.asarray(places[group] * features + feature)
@@ -65,10 +64,12 @@ def _fit_shuffled(
     scaler: Scaler, data: DaskFrame, frame: Any, by: Sequence[Any]
 ) -> tuple[Keys, list[Piece], str]:
     """The shuffle brings each group's rows into one partition, which is then fitted in memory."""
+    if isinstance(scaler, QuantileTransformer):  # As on any Dask frame, a draw would save nothing.
+        scaler = clone(scaler).set_params(subsample=None)
     task = dask.delayed(partial(_fit_partition, scaler, by))
     results = dask.compute(*map(task, frame.shuffle(on=list(by)).to_delayed()))
     if not (results := [result for result in results if result]):
-        raise _no_rows()
+        raise no_samples()
     keys, places = Keys.union([own for own, _, _ in results])
     times = np.bincount(np.concatenate(places))
     if times.max() > 1:
@@ -90,7 +91,7 @@ def _fit_partition(
     if not len(partition):
         return None
     rows = open_for_fit(scaler, partition, None, by)
-    keys, groups = Keys.of(rows.keys)
+    keys, groups = Keys.of(rows.keys, names_rows=False)
     pieces: list[Piece] = []
     return keys, pieces, fit_groups(scaler, rows, keys, groups, pieces.append)
 
@@ -115,7 +116,7 @@ def _fit_merged(
     while len(level) > 1:
         level = [merge(*level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]
     if (found := level[0].compute()) is None:
-        raise _no_rows()
+        raise no_samples()
     if found.has_huge_integers:
         return None
     numbers, lengths = np.arange(len(found.keys) * features), found.lengths.repeat(features)
@@ -134,7 +135,7 @@ def _summarise(scaler: Scaler, by: Sequence[Any], partition: Any) -> _Summarised
     if not len(partition):
         return None
     rows = open_for_fit(scaler, partition, None, by)
-    keys, groups = Keys.of(rows.keys)
+    keys, groups = Keys.of(rows.keys, names_rows=False)
     with naming_groups(rows.data, keys), rows.data.scope():
         padded = rows.padded(groups, len(keys), scaler._fit_cost)
         summary = join(padded.map(summarise), len(keys) * rows.data.n_features)
@@ -172,10 +173,6 @@ class _Merged(Source):
     """Gives a scaler that fits in one pass the summary that it asks for."""
 
     found: _Summarised
-
-    @property
-    def backend_name(self) -> Literal["cpu", "cuda"]:
-        return self.found.backend
 
     def reduce(self, op: Op[S]) -> S:
         summary: S = self.found.summary

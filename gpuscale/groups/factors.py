@@ -53,7 +53,10 @@ def recode(codes: Array, table: np.ndarray, null: int = NULL) -> Array:
 def distinct(values: np.ndarray) -> np.ndarray:
     """In ascending order. On many values, both ways are several times as fast as `np.unique`."""
     if values.dtype == object:
-        return np.fromiter(sorted(set(values.tolist())), object)
+        try:
+            return np.fromiter(sorted(set(values.tolist())), object)
+        except TypeError as error:
+            raise TypeError(f"Keys must have an order, as numbers and text do ({error}).") from None
     values = np.sort(values)
     return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
 

@@ -29,7 +29,7 @@ def require_resolution_by_group(rows: KeyedRows, groups: Array, count: int) -> N
     data = rows.data
     for feature in huge_features(data):
         with beside(groups):
-            own = move(rows.in_block(groups), home_of(data.array))
+            own = move(data.per_row(groups), home_of(data.array))
         with beside(own):
             rounded = data.feature_block()[:, feature].ravel()
             own, values = own.ravel()[rounded == rounded], data.stored_column(feature).ravel()

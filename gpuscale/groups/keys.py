@@ -30,10 +30,24 @@ def key_columns(groups: Any) -> list[Any]:
         return [groups[:, place] for place in range(shape[1])]
     if len(shape) != 1:
         raise ValueError(f"groups must hold one key for each row, in memory. Got {groups!r:.200}.")
-    is_indexed = isinstance(groups, list | tuple | np.ndarray)
-    if is_indexed and len(groups) and isinstance(groups[0], tuple | list):
-        return list(zip(*groups, strict=True))
-    return [groups]
+    return split_tuples(groups)
+
+
+def split_tuples(keys: Any) -> list[Any]:
+    """The columns of keys that are tuples or lists. Other keys are one column."""
+    is_object = isinstance(getattr(keys, "dtype", None), np.dtypes.ObjectDType)
+    if not (isinstance(keys, list | tuple) or is_object) or hasattr(keys, "to_cupy"):
+        return [keys]
+    first = next((key for key in keys if key is not None), None)
+    if not isinstance(first, tuple | list):
+        return [keys]
+    if not all(issubclass(kind, tuple | list) for kind in set(map(type, keys))):
+        keys = [(None,) * len(first) if key is None else key for key in keys]
+        if not all(isinstance(key, tuple | list) for key in keys):
+            raise TypeError(f"The keys mix tuples, such as {first!r:.200}, with single values.")
+    if len(set(map(len, keys))) > 1:
+        raise ValueError("The keys are tuples of different lengths.")
+    return list(zip(*keys, strict=True))
 
 
 def key_in_row(columns: Sequence[Factors], row: int) -> Any:
@@ -94,14 +108,15 @@ class Keys:
     """For each column after the first: the pairs of a place so far and a place in that column."""
 
     @classmethod
-    def of(cls, columns: Sequence[Factors]) -> tuple[Self, Array]:
-        """The keys of some rows, and each row's group."""
+    def of(cls, columns: Sequence[Factors], names_rows: bool = True) -> tuple[Self, Array]:
+        """The keys of some rows, and each row's group. A partition's row numbers mean nothing."""
         for column in columns:
             with beside(column.codes):
                 if int(column.codes.min()) == NULL:
                     row = int(column.codes.argmin())
+                    which = f"row {row}" if names_rows else "a row"
                     raise ValueError(
-                        f"The key of row {row} is null ({key_in_row(columns, row)!r}), and a null "
+                        f"The key of {which} is null ({key_in_row(columns, row)!r}), and a null "
                         "belongs to no group. Drop such rows from the fit, or give them a key."
                     )
         values, pairs = [_Sorted.of(column) for column in columns], []
@@ -148,20 +163,17 @@ class Keys:
 
     @cached_property
     def listed(self) -> np.ndarray:
-        """One key for each group: a value, or for several columns a tuple."""
+        """One key for each group: a value, or for several columns a tuple.
+
+        Times with a zone keep one, so that `key_columns` reads all keys back as they were.
+        """
         columns = [column.values[column.codes] for column in self.columns]
+        for place, column in enumerate(self.columns):
+            if column.zoned:
+                columns[place] = np.fromiter(map(_in_utc, columns[place]), object)
         listed = columns[0] if len(columns) == 1 else _tuples(list(map(_scalars, columns)))
         listed.flags.writeable = False
         return listed
-
-    @property
-    def portable(self) -> np.ndarray:
-        """`listed`, with times in UTC marked as such. `key_columns` reads it back."""
-        columns = [_scalars(column.values[column.codes]) for column in self.columns]
-        for place, column in enumerate(self.columns):
-            if column.zoned:
-                columns[place] = list(map(_in_utc, columns[place]))
-        return np.fromiter(columns[0], object) if len(columns) == 1 else _tuples(columns)
 
 
 def _scalars(values: np.ndarray) -> list[Any]:
@@ -175,7 +187,9 @@ def _tuples(columns: list[list[Any]]) -> np.ndarray:
 
 def _in_utc(instant: np.datetime64) -> datetime.datetime:
     if (coarse := instant.astype("M8[us]")) != instant:
-        raise ValueError(f"the key {instant} has both nanoseconds and a time zone")
+        import pandas as pd  # Nothing else holds both nanoseconds and a zone.
+
+        return pd.Timestamp(instant, tz="UTC")
     naive: datetime.datetime = coarse.item()
     return naive.replace(tzinfo=datetime.UTC)
 

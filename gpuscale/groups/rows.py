@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuscale.backends.arrays import beside, home_of, move, namespace
+from gpuscale.backends.arrays import beside, home_of, move
 from gpuscale.backends.base import Flags
 from gpuscale.backends.dispatch import choose
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.groups.errors import BadGroupError
 from gpuscale.groups.factors import Factors, factorize
-from gpuscale.groups.keys import Keys, key_columns, key_in_row
+from gpuscale.groups.keys import Keys, key_columns, key_in_row, split_tuples
 from gpuscale.groups.padding import Columns, PaddedGroups
 from gpuscale.inputs.base import Data, InputOptions, is_instance, with_name
 from gpuscale.inputs.dense import Dense, wait_for
@@ -43,6 +43,7 @@ def open_rows(X: Any, groups: Any, by: Sequence[Any], options: InputOptions) -> 
         columns = [table.series(table.names.index(name)) for name in by]
         if not hasattr(columns[0], "__len__") or isinstance(columns[0], str):
             columns = [[key] for key in columns]  # A mapping that holds a single record.
+        columns = [part for column in columns for part in split_tuples(column)]
     else:
         raise ValueError(
             f"The 'by' parameter needs X to be a frame, not a {type(X).__name__}. For an array, "
@@ -65,19 +66,6 @@ class KeyedRows:
     data: Dense
     keys: list[Factors]
 
-    def in_block(self, groups: Array) -> Array:
-        """A number for each row, as (outer, 1, inner) of the data's block."""
-        data, ndim = self.data, self.data.array.ndim
-        row_axis = int(data.axis == 0)
-        shape = list(data.array.shape)
-        if ndim > 1 and not data.options.one_feature:
-            shape[data.axis] = 1
-        outer, _, inner = data.block_shape
-        with beside(groups):
-            along = groups.reshape([-1 if axis == row_axis else 1 for axis in range(ndim)])
-            spread = namespace(groups).broadcast_to(along, shape)
-            return spread.transpose(data.order).reshape(outer, 1, inner)
-
     def padded(self, groups: Array, count: int, cost: Cost) -> PaddedGroups:
         """Call it in the data's scope."""
         block = self.data.feature_block()
@@ -85,7 +73,7 @@ class KeyedRows:
         with beside(block):
             matrix = block.transpose(0, 2, 1).reshape(-1, block.shape[1])
         with beside(groups):
-            return PaddedGroups(matrix, self.in_block(groups).ravel(), count, cost)
+            return PaddedGroups(matrix, self.data.per_row(groups).ravel(), count, cost)
 
 
 @contextmanager
@@ -119,7 +107,7 @@ class GroupedData(Data):
 
     def apply(self, map: Map, copy: bool, check: bool) -> tuple[Any, Flags]:
         data = self._rows.data
-        by_group = ByGroup(map, data.n_features, self._rows.in_block(self._groups))
+        by_group = ByGroup(map, data.n_features, data.per_row(self._groups))
         if not is_differentiated(data.original):
             result = data.apply(by_group, True, check)
             if not check:

@@ -48,6 +48,8 @@ class KeyList(Field):
 def _written_key(key: Any) -> Any:
     if isinstance(key, np.datetime64):
         return {"datetime64": str(key)}
+    if getattr(key, "nanosecond", 0):
+        raise ValueError(f"the key {key} has both nanoseconds and a time zone")
     if isinstance(key, date):
         return {"datetime" if isinstance(key, datetime) else "date": key.isoformat()}
     if isinstance(key, tuple | list | np.ndarray):
@@ -80,7 +82,7 @@ FIELDS = {
 
 
 def extract(fit: GroupFit) -> Values:
-    values = {"keys": _KEYS.read(fit.keys, "portable"), "first_group": fit.example}
+    values = {"keys": _KEYS.read(fit.keys, "listed"), "first_group": fit.example}
     if isinstance(fit.table, WideTable):
         return values | {"all_groups": fit.table.scaler}
     return values | {"levels": fit.table.levels.tolist(), "quantiles": fit.table.quantiles}

@@ -8,6 +8,7 @@ import torch
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
+from gpuscale.errors import wrong_width
 from gpuscale.groups import operators
 from gpuscale.groups.fit import GroupFit
 from gpuscale.groups.scaler import GroupScaler
@@ -61,10 +62,7 @@ class GroupScalerLayer(ScalingModule):
             return self._scale(statistics, x.unsqueeze(-1), index).squeeze(-1).to(result)
         axis = feature_axis(x.ndim, self.channel_axis, self.scaler_name)
         if not torch.jit.is_tracing() and x.shape[axis] != width:
-            raise ValueError(
-                f"X has {x.shape[axis]} features, but {self.scaler_name} is expecting {width} "
-                "features as input."
-            )
+            raise wrong_width(x.shape[axis], self.scaler_name, width)
         return self._scale(statistics, x.movedim(axis, -1), index).movedim(-1, axis).to(result)
 
     def _scale(self, statistics: "_GroupStatistics", x: Tensor, index: Tensor) -> Tensor:

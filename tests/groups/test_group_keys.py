@@ -143,6 +143,9 @@ def test_a_key_is_never_rounded_to_another(fitted, near):
     [
         ([1, "1"], TypeError, "one kind"),
         ([DAYS[0], UTC[0]], TypeError, "time zone"),
+        ([("a", "b"), "ab"], TypeError, "mix tuples"),
+        ([(1, 2), (1,)], ValueError, "different lengths"),
+        ([1j, 2j], TypeError, "must have an order"),
         (np.array([2.0**60, 1]), ValueError, "may have merged"),
         ([1, 2, 3], ValueError, "2 rows, but there are 3 keys"),
         ([], ValueError, "2 rows, but there are 0 keys"),
@@ -163,3 +166,33 @@ def test_keys_and_values_on_either_side(cupy):
         assert_allclose(scaler.transform(X, cupy.asarray(pairs)), Z)
         with pytest.raises(ValueError, match=r"key \(2, 6\)"):
             scaler.transform(place(X[:1]), cupy.asarray([[2, 6]]))
+
+
+@pytest.mark.parametrize("nanoseconds", [0, 1])
+@pytest.mark.parametrize("paired", [False, True])
+def test_listed_times_with_a_zone_are_keys_again(nanoseconds, paired, tmp_path):
+    times = pd.Series([UTC[place] for place in ORDER]).dt.tz_convert("Asia/Tokyo")
+    keys = pd.DataFrame({"time": times + pd.Timedelta(nanoseconds)} | ({"k": 1} if paired else {}))
+    scaler = gs.GroupScaler(gs.MinMaxScaler()).fit(X, groups=keys)
+    assert [scaler.scaler_for(key).data_max_[0] for key in scaler.groups_] == [2, 30, 400]
+    assert_allclose(scaler.transform(X, groups=scaler.groups_[ORDER]), Z)
+    if nanoseconds:
+        with pytest.raises(ValueError, match="both nanoseconds and a time zone"):
+            scaler.save(tmp_path / "fit.json")
+
+
+def test_a_column_of_tuples_is_several_keys(tmp_path):
+    frame = pd.DataFrame({"x": X, "key": [("a", place) for place in ORDER]})
+    gs.GroupScaler(gs.MinMaxScaler(), by="key").fit(frame).save(tmp_path / "fit.json")
+    loaded = gs.load(tmp_path / "fit.json")
+    assert_allclose(loaded.transform(frame)["x"], Z)
+    assert loaded.scaler_for(("a", 1)).data_max_ == 30
+    scaler = gs.GroupScaler(gs.MinMaxScaler(), unseen="global").fit(X, groups=frame["key"])
+    assert_allclose(scaler.transform([100, 20], groups=[None, ("a", 1)]), [0.25, 0.5])
+
+
+def test_a_null_key_in_dask_is_given_no_row_number():
+    dd = pytest.importorskip("dask.dataframe")
+    frame = dd.from_pandas(pd.DataFrame({"x": X, "key": [1, 2, 1, 2, None, 1]}), npartitions=2)
+    with pytest.raises(ValueError, match="key of a row is null"):
+        gs.GroupScaler(gs.MinMaxScaler(), by="key").fit(frame)
