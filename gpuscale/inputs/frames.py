@@ -21,6 +21,7 @@ from gpuscale.inputs.sparse import Sparse
 from gpuscale.inputs.tables.base import DTypes, FrameTable, NewColumns
 from gpuscale.inputs.tables.pandas import PandasTable
 from gpuscale.maps import Map
+from gpuscale.maps.by_group import ByGroup
 from gpuscale.typing import Array, Floats
 
 
@@ -43,6 +44,8 @@ _widened: WeakKeyDictionary[Map, dict[tuple[Any, ...], Map | None]] = WeakKeyDic
 
 
 def _for_widened(map: Map, dtypes: DTypes) -> Map:
+    if isinstance(map, ByGroup):  # It lasts for one call, and the map inside it for many.
+        return replace(map, map=_for_widened(map.map, dtypes))
     kept, key = _widened.setdefault(map, {}), tuple(dtypes)
     if key not in kept:
         suited = map.for_widened([float_dtype(dtype) for dtype in dtypes])

@@ -1,6 +1,5 @@
 """A map with parameters for each group of rows, together with the rows' groups."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -35,7 +34,3 @@ class ByGroup(Map):
         chosen = np.arange(self.features)[features]
         columns = np.add.outer(self._starts(), chosen).ravel()
         return replace(self, map=self.map.take(columns), features=len(chosen))
-
-    def for_widened(self, dtypes: Sequence[np.dtype[Any]]) -> Self:
-        widened = self.map.for_widened(dtypes)
-        return self if widened is self.map else replace(self, map=widened)
