@@ -11,6 +11,7 @@ from gpuscale.groups.integers import require_resolution_by_group
 from gpuscale.groups.keys import Keys
 from gpuscale.groups.pieces import Fitter, Piece
 from gpuscale.groups.rows import KeyedRows, naming_groups, open_rows, require_keys
+from gpuscale.groups.subsample import draw_rows
 from gpuscale.groups.tables import TableBuilder
 from gpuscale.inputs.base import Data, with_name
 from gpuscale.inputs.dense import wait_for
@@ -54,6 +55,7 @@ def fit_groups(
     with naming_groups(data, keys), data.scope():
         require_resolution_by_group(rows, groups, len(keys))
         padded = rows.padded(groups, len(keys), scaler._fit_cost)
+        draw_rows(scaler, padded, data.n_features)
         padded.map(lambda columns: add(fitter.fit_columns(columns)))
     return padded.backend_name
 

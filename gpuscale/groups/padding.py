@@ -7,11 +7,12 @@ for a group and a feature has the number `group * features + feature`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuscale.backends.arrays import beside, home_of, move, namespace
 from gpuscale.backends.cpu import threads
@@ -22,18 +23,28 @@ from gpuscale.backends.sparse.padding import similar_lines
 from gpuscale.costs import Cost
 from gpuscale.errors import BadColumnError
 from gpuscale.inputs.dense import float_dtype
-from gpuscale.sources.base import Part
+from gpuscale.sources.base import Part, Source
 from gpuscale.sources.memory import MemorySource
 from gpuscale.typing import Array, Counts
 
 R = TypeVar("R")
 
-BLOCK_VALUES = 1 << 18
+BLOCK_VALUES = 1 << 19
 """On the CPU, a block of this size is gathered and fitted while it is in cache."""
-HEAVY_BLOCKS = 4
+HEAVY_BLOCKS = 2
 """So many make one for a heavy fit, whose many short calls would have threads queue for the GIL."""
+EVEN_SHARE = 0.5
+"""Groups of one length that fill this fraction of a block get their own, without padding."""
 SHORT_GROUP = 32
 """Up to so many rows, NumPy's loops are quicker across the groups than along them."""
+MOST_PANELS, LEAST_PANEL = 8, 1 << 18
+"""On a GPU a block is searched in at most so many runs of columns, none split below this width.
+Each run has its own launches, and takes about 1 kB of host memory a column."""
+
+
+class _FewPanels(MemorySource):
+    def panels(self, features: int) -> list[tuple[slice, Source]]:
+        return super().panels(max(LEAST_PANEL, -(-self.part.block.shape[1] // MOST_PANELS)))
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,8 @@ class Columns:
     """For each of the block's columns: its number, and its group's rows."""
 
     def source(self) -> MemorySource:
-        return MemorySource(Part(backend_for(home_of(self.block)), self.block))
+        gpu = home_of(self.block)
+        return (MemorySource if gpu is None else _FewPanels)(Part(backend_for(gpu), self.block))
 
 
 class PaddedGroups:
@@ -77,30 +89,44 @@ class PaddedGroups:
 
         def attempt(task: tuple[slice, int]) -> R | BadColumnError:
             run, batch = task
-            columns = self._gather(run, batches[batch], rows(batch))
+            columns = self._gather(run, batches[batch], partial(rows, batch))
             try:
                 return work(columns)
             except BadColumnError as error:
                 return error.named(int(columns.numbers[int(error.column)]))
 
         with beside(self._values):
-            alone = not on_cpu or self._values.size < BLOCK_VALUES
+            alone = not on_cpu or self._values.size < BLOCK_VALUES // 2
             results = threads.run(attempt, list(product(runs, range(len(batches)))), alone)
         if errors := [result for result in results if isinstance(result, BadColumnError)]:
             raise min(errors, key=lambda error: int(error.column))
         return [result for result in results if not isinstance(result, BadColumnError)]
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Drop the other rows. The mask runs through the groups in turn, and leaves none empty."""
+        places = np.flatnonzero(rows)
+        with beside(self._values):
+            kept = move(places, self._gpu)
+            self._order = kept if self._order is None else self._order.take(kept)
+        self._starts = places.searchsorted(self._starts)
+        self.lengths = np.diff(self._starts)
 
     def _batches(self, rows: int) -> list[Counts]:
         """Groups of similar length, about so many rows at a time.
 
         Without that limit there is a batch for each power of two, and so a GPU has few launches.
         """
-        if self._cost is Cost.LIGHT:
-            return similar_lines(np, self.lengths, rows)  # Neighbours are the quickest to gather.
-        # Otherwise the least padding counts for more. NumPy sorts 16-bit integers by counting.
+        # NumPy sorts 16-bit integers by counting.
         lengths = self.lengths.astype(np.min_scalar_type(self.lengths.max()))
         ascending = np.argsort(lengths, kind="stable")
-        return [ascending[some] for some in similar_lines(np, self.lengths[ascending], rows)]
+        parts = [ascending]
+        if self._gpu is None and self._cost is Cost.LIGHT:  # Skipping NaN would double its time.
+            edges = _run_edges(lengths[ascending])
+            even = np.diff(edges) * lengths[ascending[edges[:-1]]] >= rows * EVEN_SHARE
+            parts = np.split(ascending, edges[1:-1][even[:-1] | even[1:]])
+        return [
+            part[some] for part in parts for some in similar_lines(np, self.lengths[part], rows)
+        ]
 
     def _rows_of(self, groups: Counts) -> Array:
         """(groups, longest). A shorter group is followed by other rows, or by none that exist."""
@@ -108,27 +134,36 @@ class PaddedGroups:
         rows = rows + self._xp.arange(self.lengths[groups].max())
         return rows if self._order is None else _take(self._order, rows, 0)
 
-    def _gather(self, features: slice, groups: Counts, rows: Array) -> Columns:
+    def _take_block(
+        self, features: slice, groups: Counts, longest: int, rows: Callable[[], Array]
+    ) -> tuple[tuple[int, int, int], Array]:
+        """How (features, groups, longest) lie in memory, from the slowest; and the values."""
+        if not self._by_column:
+            return (2, 1, 0), _take(self._values, rows().T, 0, "groups")
+        values, starts = self._values[features], self._starts[groups]
+        if self._gpu is None and longest <= SHORT_GROUP:
+            taken = scratch("groups", (longest, len(values), len(groups)), values.dtype)
+            for row, places in zip(taken, rows().T, strict=True):
+                values.take(places, 1, row, "wrap")
+            return (2, 0, 1), taken
+        if self._gpu is None and self._order is None and starts.max() + longest <= values.shape[1]:
+            # Adjacent rows are copied in runs, and those of a lone group are not copied at all.
+            windows = sliding_window_view(values, longest, axis=1).transpose(1, 0, 2)
+            return (1, 0, 2), windows[starts] if len(groups) > 1 else windows[None, starts[0]]
+        return (0, 1, 2), _take(values, rows(), 1, "groups")
+
+    def _gather(self, features: slice, groups: Counts, rows: Callable[[], Array]) -> Columns:
         xp, lengths = self._xp, self.lengths[groups]
         shortest, longest = int(lengths.min()), int(lengths.max())
-        own = np.arange(features.start, features.stop)
-        # `axes` says how (features, groups, longest) lie in memory, from the slowest.
-        if not self._by_column:
-            axes, taken = (2, 1, 0), _take(self._values, rows.T, 0, "groups")
-        elif self._gpu is not None or longest > SHORT_GROUP:
-            axes, taken = (0, 1, 2), _take(self._values[features], rows, 1, "groups")
-        else:
-            places = scratch("places", (longest, len(own), len(groups)), np.int64)
-            np.add(rows.T.copy()[:, None], own[:, None] * self._values.shape[1], out=places)
-            axes, taken = (2, 0, 1), _take(self._values.ravel(), places, 0, "groups")
+        axes, taken = self._take_block(features, groups, longest, rows)
         if shortest < longest:
             taken = taken.astype(float_dtype(taken.dtype), copy=False)
             padding = xp.arange(shortest, longest) >= move(lengths, self._gpu)[None, :, None]
             tail = taken[(slice(None),) * axes.index(2) + (slice(shortest, None),)]
             _blank(tail, xp.ascontiguousarray(padding.transpose(axes)))
-        numbers = np.add.outer(own, groups * self._features)
+        numbers = np.add.outer(np.arange(features.start, features.stop), groups * self._features)
         lengths = np.broadcast_to(lengths, numbers.shape)
-        if not self._by_column:
+        if axes.index(1) < axes.index(0):
             numbers, lengths = numbers.T, lengths.T
         block = taken.reshape(longest, -1, 1) if axes[0] == 2 else taken.reshape(1, -1, longest)
         return Columns(block, numbers.ravel(), lengths.ravel())
@@ -150,11 +185,19 @@ def _take(values: Array, places: Array, axis: int, slot: str | None = None) -> A
     return values.take(places, axis, scratch(slot, shape, values.dtype) if slot else None, "wrap")
 
 
+def _run_edges(values: np.ndarray) -> Counts:
+    """Where each run of equal values starts, and the last ends."""
+    return np.flatnonzero(np.r_[True, values[1:] != values[:-1], True])
+
+
 def _order_rows(groups: Array, count: int) -> tuple[Array | None, Counts]:
     """The rows by group, or None if they lie so; and where each group starts, and the last ends."""
     xp = namespace(groups)
     edges = xp.arange(count + 1)
     if not (groups[1:] < groups[:-1]).any():
+        # One pass is faster than a search for each of many groups, but it misses an empty one.
+        if xp is np and len(starts := _run_edges(groups)) == count + 1:
+            return None, starts
         return None, move(xp.searchsorted(groups, edges), None)
     # Sorting each group together with its row's number is several times as fast as an argsort.
     bits = len(groups).bit_length()

@@ -52,7 +52,7 @@ class Fitter:
                 each = one_for_each(scaler, name, self.features)
                 setattr(scaler, name, each[numbers % self.features])
         if isinstance(scaler, QuantileTransformer):
-            scaler.subsample = None  # One draw for groups of unequal length would suit none.
+            scaler.subsample = None  # Each group has drawn its own rows already.
         is_shared = not isinstance(epsilon, np.ndarray)
         source.epsilon = epsilon if is_shared else np.take(epsilon, numbers % self.features)
         fitted = scaler._fit_source(source)

@@ -122,6 +122,20 @@ def test_launches_do_not_grow_with_the_groups(name, cupy, emulator):
     assert launches(60) <= launches(2) + 6
 
 
+def test_the_launches_of_a_power_fit_stop_growing(cupy, emulator, monkeypatch):
+    monkeypatch.setattr("gpuscale.scalers.power._PANEL_FEATURES", 2)
+    monkeypatch.setattr("gpuscale.groups.padding.LEAST_PANEL", 2)
+    monkeypatch.setattr("gpuscale.groups.padding.MOST_PANELS", 2)
+
+    def launches(copies):
+        X, keys = cupy.tile(cupy.asarray([1.0, 2, 4, 9, 30]), copies), np.arange(5 * copies) // 5
+        emulator.clear()
+        gs.GroupScaler(gs.PowerTransformer()).fit(X, groups=keys)
+        return len(emulator.launches)
+
+    assert launches(40) == launches(4)
+
+
 def test_device_values_stay_on_the_device(cupy, emulator):
     X, keys = panel((2000, 3000, 1500))
     there = cupy.asarray(X), None, cupy.asarray(keys)
@@ -134,14 +148,14 @@ def test_device_values_stay_on_the_device(cupy, emulator):
 @pytest.mark.parametrize("method", ["box-cox", "yeo-johnson"])
 def test_the_last_passes_read_only_the_columns_that_need_them(method, device, monkeypatch):
     X = np.random.default_rng(0).lognormal(0, 0.5, (8, 600)) - 0.75 * (method == "yeo-johnson")
-    backend, widths = type(backend_for(0 if device == "cuda" else None)), []
+    backend, widths = backend_for(0 if device == "cuda" else None), []
     power_sums = backend.power_sums
 
-    def counted(self, block, probe):
+    def counted(block, probe):
         widths.append(block.shape[1])
-        return power_sums(self, block, probe)
+        return power_sums(block, probe)
 
-    monkeypatch.setattr(backend, "power_sums", counted)
+    monkeypatch.setitem(vars(backend), "power_sums", counted)
     found = gs.PowerTransformer(method, device=device).fit(X)
     assert widths[-1] < 150
     monkeypatch.setattr("gpuscale.stats.power.search._OPEN_SHARE", 0)
@@ -160,3 +174,25 @@ def test_another_gpu_and_stream(name, cupy, two_devices, watcher):
             Z = gs.GroupScaler(SCALERS[name], unseen="global").fit_transform(there, groups=groups)
             assert Z.device.id == 1
             assert_allclose(move(Z, None), one_by_one(SCALERS[name], X, keys), atol=1e-11)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("random_state", [3, np.random.RandomState(4)], ids=["seed", "state"])
+def test_each_group_draws_the_subsample_that_it_would_alone(random_state, shuffled, device):
+    X, keys = panel((1, 200, 7, 200, 31, 90, 200), shuffled=shuffled)
+    X[keys != 13] = np.nan_to_num(X[keys != 13])
+    scaler = gs.QuantileTransformer(
+        n_quantiles=10, subsample=30, random_state=random_state, device=device
+    )
+    Z = gs.GroupScaler(scaler).fit_transform(X, groups=keys)
+    assert_allclose(Z, one_by_one(scaler, X, keys), **tolerance(scaler))
+
+
+@pytest.mark.parametrize("name", ["standard", "min-max", "mad", "yeo-johnson", "quantile"])
+def test_sorted_columns_are_read_where_they_lie(name, monkeypatch):
+    monkeypatch.setattr("gpuscale.groups.padding.BLOCK_VALUES", 600)
+    X, keys = panel((500, *[40, 5, 41] * 6, *[6] * 20, 60, 50), shuffled=False)
+    X, scaler = np.asfortranarray(X), SCALERS[name]
+    X.flags.writeable = False
+    Z = gs.GroupScaler(scaler).fit_transform(X, groups=keys)
+    assert_allclose(Z, one_by_one(scaler, X, keys), **tolerance(scaler))

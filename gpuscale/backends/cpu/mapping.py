@@ -48,7 +48,7 @@ class TiledMapper(Mapper):
         work = partial(self._map_strip, blocks, out is not None, check)
         cut = self._cut(blocks[0])
         if groups is not None:  # Each parameter is then gathered into an array of a tile's size.
-            cut = Cut(min(cut.values, LARGE_TILE))
+            cut = Cut(min(cut.values, LARGE_TILE // 2))
         flags = reduce(or_, set[Flags]().union(*run_strips(work, blocks[0], cut)))
         return flags if check else Flags.NONE
 
