@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpuscale.backends.cpu.moments import moments
-from gpuscale.backends.torch.bridge import host_view
+from gpuscale.backends.torch.bridge import float_dtype, host_view
 from gpuscale.backends.torch.ops import OPS, is_untraced
 from gpuscale.errors import BadColumnError
 from gpuscale.floats import two_sum
@@ -91,7 +91,7 @@ class RunningScaler(ScalingModule, Float64Buffers):
 
     @property
     def process_group(self) -> Any:
-        return self._ranks and self._ranks.group()
+        return self._holder and self._holder.group()
 
     @process_group.setter
     def process_group(self, group: Any) -> None:
@@ -100,7 +100,8 @@ class RunningScaler(ScalingModule, Float64Buffers):
                 "process_group must be None, or a torch.distributed group that this rank is in. "
                 f"Got {group!r}."
             )
-        self._ranks = None if group is None else _Ranks(group, group is dist.group.WORLD)
+        is_world = group is dist.group.WORLD
+        self._holder = None if group is None else _ProcessGroupHolder(group, is_world)
 
     def update(self, x: Tensor) -> None:
         """Add a batch, of shape (..., n_features), or one observation. NaN and inf are skipped."""
@@ -109,10 +110,12 @@ class RunningScaler(ScalingModule, Float64Buffers):
         rows = rows if rows.ndim == 2 else rows.reshape(-1, self.n_features)
         group = self.process_group
         if group is None and self._can_use_numpy(rows):
-            held = [buffer.numpy() for buffer in self._buffers.values()]
-            merged = Moments(*held).merge(_host_moments(rows))
-            held[0][:], held[1][:], held[2][:] = merged.count, merged.mean, merged.mean_low
-            np.minimum(merged.std, LARGEST, out=held[3])
+            count, mean, low, std = map(Tensor.numpy, self._buffers.values())
+            merged = Moments(count, mean, low, std).merge(_host_moments(rows))
+            count[...], mean[...], low[...] = merged.count, merged.mean, merged.mean_low
+            np.minimum(merged.std, LARGEST, out=std)
+            # A compiled call's backward pass may read the buffers again, and must see the change.
+            torch.autograd.graph.increment_version(self._buffers.values())
             return
         with torch.no_grad():
             state, batch = Moments(*self._buffers.values()), _device_moments(rows)
@@ -132,13 +135,13 @@ class RunningScaler(ScalingModule, Float64Buffers):
         if x.dtype == torch.float64:  # Halves, because the difference can overflow.
             z = (x * 0.5 - self.mean * 0.5 - self.mean_low * 0.5) / (self._scale() * 0.5)
         else:
-            z = (x - self.mean).sub_(self.mean_low).div_(self._scale())
+            z = (x.double() - self.mean).sub_(self.mean_low).div_(self._scale())
         return (z if self.clip is None else OPS.clip(z, *self.clip)).to(result)
 
     def inverse(self, z: Tensor) -> Tensor:
         """Under autocast or after `.half()`, it gives at least float32."""
         self._check(z)
-        result = z.dtype if z.is_floating_point() else torch.float32
+        result = float_dtype(z.dtype)
         if result in HALVES and (self._half or is_autocast(z)):
             result = torch.float32
         half = (z * (self._scale() * 0.5) + self.mean_low * 0.5) + self.mean * 0.5
@@ -147,7 +150,8 @@ class RunningScaler(ScalingModule, Float64Buffers):
     @np.errstate(over="raise")
     def _by_numpy(self, x: np.ndarray) -> np.ndarray:
         _, mean, mean_low, std = self._buffers.values()
-        z = x - mean.numpy()
+        z = x.astype(np.float64)
+        z -= mean.numpy()
         z -= mean_low.numpy()
         z /= np.hypot(std.numpy(), math.sqrt(self.eps))
         return (z if self.clip is None else z.clip(*self.clip, out=z)).astype(x.dtype, copy=False)
@@ -210,10 +214,11 @@ def _device_moments(rows: Tensor) -> Moments:
 @np.errstate(over="raise", under="raise", invalid="raise")
 def _small_moments(rows: np.ndarray) -> Moments | None:
     """In the fewest calls. None unless every value is finite, and no square leaves float64."""
-    gaps, count = rows.astype(np.float64), np.full(rows.shape[1], float(len(rows)))
+    gaps, low = rows.astype(np.float64), np.zeros(rows.shape[1])
+    count = low + float(len(rows))
     try:
         if rows.itemsize <= 4:  # Their sum in float64 is all but exact.
-            mean, low = np.add.reduce(gaps) / count, np.zeros(len(count))
+            mean = np.add.reduce(gaps) / count
             gaps -= mean
         else:
             gaps -= rows[0]
@@ -224,7 +229,7 @@ def _small_moments(rows: np.ndarray) -> Moments | None:
         std = np.sqrt(np.add.reduce(gaps) / count)
     except FloatingPointError:
         return None
-    return None if np.count_nonzero(np.isnan(std)) else Moments(count, mean, low, std)
+    return None if math.isnan(std[std.argmax()]) else Moments(count, mean, low, std)
 
 
 def _host_moments(rows: Tensor) -> Moments:
@@ -250,7 +255,7 @@ def _across_ranks(state: Moments, batch: Moments, group: Any) -> tuple[Moments, 
     return Moments(*states[:, 0]), Moments(*batches[:, 0])
 
 
-class _Ranks:
+class _ProcessGroupHolder:
     """A process group, which cannot itself be copied or pickled."""
 
     def __init__(self, group: Any, is_world: bool) -> None:
@@ -270,4 +275,4 @@ class _Ranks:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Ranks, (None, self._is_world)
+        return _ProcessGroupHolder, (None, self._is_world)

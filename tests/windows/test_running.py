@@ -53,6 +53,22 @@ def test_steps_below_the_last_bit_of_the_mean_add_up_after_a_billion(route):
     assert z.item() == pytest.approx((1 - shift) / deviation, rel=1e-12)
 
 
+def test_many_single_observations_do_not_drift():
+    scaler, x = RunningScaler(2, eps=0), series(3000, 2, dtype=torch.float64)[0]
+    x += torch.tensor([0, 1e12]) + torch.arange(3000)[:, None] / 100
+    for observation in x:
+        scaler.update(observation)
+    gaps = x - x[0]
+    assert_scaled(scaler(x), (gaps - gaps.mean(0)) / gaps.std(0, correction=0), 1e-13)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64], ids=str)
+def test_integers_give_float32(route, dtype):
+    scaler, x = RunningScaler(1, eps=0), torch.tensor([[0], [1]], dtype=dtype)
+    scaler.update(x)
+    assert_close(scaler(x), torch.tensor([[-1.0], [1]]))
+
+
 @pytest.mark.parametrize(("clip", "bounds"), [(1, (-1, 1)), ((0, 0.5), (0, 0.5))])
 def test_clip_and_inverse(route, clip, bounds):
     x, plain, clipped = series(20, 3)[0], RunningScaler(3), RunningScaler(3, clip=clip)

@@ -76,6 +76,24 @@ def test_onnx_runtime_agrees_on_hard_windows(dtype, methods, tmp_path):
     assert_agree(run_onnx(onnx_of(model, inputs, tmp_path), inputs), model(*inputs))
 
 
+def test_a_mask_of_zeros_and_ones_is_checked_in_a_graph(tmp_path):
+    model, (x, mask) = Several(["standard"]), series(3, 12)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    inputs = x, mask.float()
+    assert_agree(compiled(*inputs), model(x, mask))
+    with pytest.raises(RuntimeError, match="only 1"):
+        compiled(x, mask / 2)
+    assert_agree(run_onnx(onnx_of(model, inputs, tmp_path), inputs), model(x, mask))
+
+
+def test_an_update_cannot_silently_change_a_compiled_gradient():
+    scaler, x = RunningScaler(3), series(9, 3)[0].requires_grad_()
+    z = torch.compile(scaler, backend="aot_eager_decomp_partition")(x)
+    scaler.update(x * 100)
+    with pytest.raises(RuntimeError, match="inplace"):
+        z.sum().backward()
+
+
 def test_an_update_compiles():
     scalers = RunningScaler(3), RunningScaler(3)
     compiled = torch.compile(scalers[0].update, fullgraph=True, backend="aot_eager")

@@ -92,6 +92,11 @@ def test_a_broadcast_mask_needs_no_copy(one_launch, shape):
     assert_same(one_launch(norm, x, mask), expected(norm, x, mask))
 
 
+def test_a_mask_of_zeros_and_ones_reaches_the_kernel(one_launch):
+    norm, (x, mask) = WindowScaler(), series(4, 8, 3)
+    assert_same(one_launch(norm, x, mask.float()), expected(norm, x, mask))
+
+
 @pytest.mark.parametrize("case", ["too long", "axes apart", "int64", "gradient", "empty"])
 def test_other_calls_take_the_operators(cuda, emulator, case):
     norm, x = {

@@ -138,6 +138,24 @@ def test_the_inverse_is_exact_on_a_large_offset():
     assert torch.equal(WindowScaler().inverse(z, stats), x)
 
 
+def test_the_inverse_takes_statistics_that_were_rebuilt():
+    norm, x = WindowScaler(), 1e7 + torch.arange(8.0)[None]
+    z, stats = norm(x)
+    assert_close(norm.inverse(z, stats._replace(loc=0 * stats.loc)), z * stats.scale)
+    assert_close(norm.inverse(z, stats[:2]), x, rtol=0, atol=1)
+    assert_close(norm.inverse(z, [part.double() for part in stats]), x.double(), rtol=0, atol=1e-6)
+    assert norm.inverse(z.half(), (stats.loc.half(), stats.scale.half())).dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_a_mask_may_be_zeros_and_ones(dtype):
+    norm, (x, mask) = WindowScaler(dim=-1), series(4, 3, 9)
+    for call in (norm, torch.vmap(norm)):
+        assert_same(call(x, mask.to(dtype)), norm(x, mask))
+        with pytest.raises((ValueError, RuntimeError), match="only 1"):
+            call(x, mask.to(dtype) * 2)
+
+
 @pytest.mark.parametrize("channel_axis", [1, 2])
 def test_affine_weights_and_an_inverse_of_another_length(channel_axis):
     x, dim = series(4, 9, 3)[0].movedim(2, channel_axis), 3 - channel_axis
@@ -205,7 +223,12 @@ def test_bad_calls_are_refused():
         (ValueError, "dim=", lambda: norm(x[0, 0])),
         (ValueError, "dim=", lambda: WindowScaler(dim=(1, -2))(x)),
         (ValueError, "channel_axis", lambda: WindowScaler(affine=1)(x)),
-        (TypeError, "boolean", lambda: norm(x, mask.float())),
+        (TypeError, "torch.Tensor", lambda: norm(x, mask.numpy())),
+        (ValueError, "only 1", lambda: norm(x, mask / 2)),
+        (ValueError, "only 1", lambda: norm(x, mask.log())),
+        (ValueError, "only 1", lambda: norm(x, mask * 255)),
+        (ValueError, "only 1", lambda: norm(x, mask / mask)),
+        (TypeError, "WindowStats", lambda: norm.inverse(z, (0.0, 1.0))),
         (ValueError, "broadcast", lambda: norm(x, mask[:, :, 0])),
         (ValueError, "broadcast", lambda: norm(x, mask[None])),
         (ValueError, "broadcast", lambda: norm(x[:1], mask)),

@@ -18,13 +18,13 @@ from gpuscale.scalers import noise
 
 Affine: TypeAlias = tuple[Tensor, Tensor, int]
 """A contiguous weight and bias of one dtype, and the axis of x that they run along."""
-Plan: TypeAlias = Callable[[Tensor, Tensor | None, Affine | None], tuple[Tensor, WindowStats]]
+Route: TypeAlias = Callable[[Tensor, Tensor | None, Affine | None], tuple[Tensor, WindowStats]]
 
-MOST_PLANS = 1024
+MOST_ROUTES = 1024
 MOST_WINDOWS = 1 << 30
 """The kernel counts windows in 32 bits."""
 
-_plans: dict[Any, Plan | None] = {}
+_routes: dict[Any, Route | None] = {}
 
 
 def fused(
@@ -36,14 +36,14 @@ def fused(
         None if mask is None else (mask.shape, mask.stride()),
         affine and (affine[0].dtype, affine[2]),
     )
-    if key not in _plans:
+    if key not in _routes:
         if not can_prepare_kernels(x):
             return None
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
-        _plans[key] = _plan(x, mask, job, affine)
-    plan = _plans.get(key)
-    return plan and plan(x, mask, affine)
+        if len(_routes) >= MOST_ROUTES:
+            _routes.clear()
+        _routes[key] = _route(x, mask, job, affine)
+    route = _routes.get(key)
+    return route and route(x, mask, affine)
 
 
 def kernel_rules(job: Job, dtype: torch.dtype) -> tuple[float, ...]:
@@ -68,7 +68,7 @@ def _merged(
     return merged
 
 
-def _plan(x: Tensor, mask: Tensor | None, job: Job, affine: Affine | None) -> Plan | None:
+def _route(x: Tensor, mask: Tensor | None, job: Job, affine: Affine | None) -> Route | None:
     import cupy
 
     from gpuscale.backends.cuda.windows import WindowLaunch

@@ -40,7 +40,7 @@ class Observed(NamedTuple):
         return self.values.abs() if self.spare() is None else self.values.abs_()
 
     def mean(self, values: Tensor) -> Tensor:
-        return values.sum(self.dims, keepdim=True) / self.counts
+        return values.sum(self.dims, keepdim=True).div_(self.counts)
 
     def holes(self) -> Tensor | None:
         """Infinity where unobserved, and else 0. On the CPU, adding it is quicker than `where`."""
@@ -98,15 +98,18 @@ def _moments_about(observed: Observed, center: Tensor) -> tuple[Tensor, Tensor]:
     gaps = observed.weighted(observed.values - center)
     offset = observed.mean(gaps)
     squares = gaps.mul_(gaps) if observed.may_read else gaps * gaps
-    return offset, observed.mean(squares) - offset * offset
+    return offset, observed.mean(squares).addcmul(offset, offset, value=-1)
 
 
 def _standard(observed: Observed) -> Found:
     center = observed.mean(observed.values.detach())
     offset, variance = _moments_about(observed, center)
     # The variance cancels unless the centre is nearer to the mean than the values are.
-    is_near = bool((offset * offset <= variance).all()) if observed.may_read else False
-    if not (is_near or observed.has_spare_digits):
+    if observed.may_read:
+        std = variance.sqrt_()
+        if np.count_nonzero(abs(offset.numpy()) <= std.numpy()) == std.numel():
+            return Found(center, offset, std, center)
+    if not observed.has_spare_digits:
         center = center + offset.detach()
         offset, variance = _moments_about(observed, center)
     if observed.may_read:

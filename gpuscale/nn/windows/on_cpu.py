@@ -6,12 +6,14 @@ It works in the input's own precision, and gives up if the statistics show that 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpuscale.nn.windows.methods import METHODS, Found, Observed, epsilon_of
 from gpuscale.nn.windows.operators import Job, stats_dtype
 from gpuscale.nn.windows.stats import WindowStats
+from gpuscale.scalers.noise import is_constant
 
 MOST_STEPS = 1 << 22
 """float32 holds the places of the quartiles in a window up to this long."""
@@ -24,26 +26,37 @@ VECTOR_VALUES = 32
 
 def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStats] | None:
     """x is of a float dtype, and needs no gradient."""
-    steps, method = math.prod(x.shape[axis] for axis in job.dims), METHODS[job.method]
+    steps, method = math.prod([x.shape[axis] for axis in job.dims]), METHODS[job.method]
     if steps > MOST_STEPS:
         return None
+    work, real = x, stats_dtype(x)
     # A single sum is quick in any layout.
-    real = stats_dtype(x)
-    work = x.to(real) if job.method == "meanabs" else _arranged(x, job.dims, real)
+    if job.method != "meanabs" and (order := _contiguous_order(x, job.dims)):
+        work = torch.empty_permuted(x.shape, order, dtype=real, device=x.device).copy_(x)
+    elif x.dtype != real:
+        work = x.to(real)
     observed, is_empty = _observe(work, mask, job.dims, steps)
     found = method.find(observed)
-    if not _is_in_range(found, observed, method.sums):
+    loc, loc_low, spread = found[:3]
+    # On so few values, NumPy's calls are the quicker.
+    spreads = spread.numpy()
+    sizes = spreads if loc is None else abs(loc.numpy())
+    least, most = (
+        float(spreads.min()),
+        float((spreads if loc is None else np.maximum(spreads, sizes)).max()),
+    )
+    if not most < HUGE or (
+        least < TINY and _may_have_underflowed(spreads, sizes, observed, method.sums)
+    ):
         return None
 
-    loc, loc_low, spread = found[:3]
+    scale, epsilon = spread, epsilon_of(x.dtype)
     if job.eps:
         scale = spread.hypot(spread.new_full((), math.sqrt(job.eps)))
         scale = scale if is_empty is None else scale.masked_fill_(is_empty, 1)
-    else:
-        # On so few values, NumPy's calls are the quicker.
+    elif is_constant(least, 1 + 2 * most, epsilon):  # Otherwise every rule for noise says no.
         on_host: list[Any] = [part if part is None else part.numpy() for part in found]
-        scale = spread
-        scale.numpy()[method.is_constant(Found(*on_host), epsilon_of(x.dtype))] = 1
+        spreads[method.is_constant(Found(*on_host), epsilon)] = 1
 
     # On large tensors, the page faults of a new one cost more than the arithmetic.
     gaps, spare = work, observed.spare()
@@ -51,25 +64,24 @@ def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStat
         gaps = spare = torch.sub(work, loc, out=spare)
     if loc_low is not None:
         gaps -= loc_low
-    if spare is None or spare.dtype != job.result or spare.stride() != x.stride():
-        spare = torch.empty_like(x, dtype=job.result)
     z = torch.div(gaps, scale, out=spare)
+    if work is not x or z.dtype != job.result:
+        z = torch.empty_like(x, dtype=job.result).copy_(z)
     if loc is None:
         loc = torch.zeros_like(scale)
     elif loc_low is not None:
         start, loc = loc, loc + loc_low
-        loc_low += start - loc
+        loc_low += start.sub_(loc)
     zeros = torch.zeros_like(scale)
     return z, WindowStats(loc, scale, zeros if loc_low is None else loc_low, zeros)
 
 
-def _arranged(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """x in that dtype. If few windows interleave, a copy in which each is contiguous."""
-    step = min((x.stride(axis) for axis in dims if x.shape[axis] > 1), default=1)
+def _contiguous_order(x: Tensor, dims: tuple[int, ...]) -> list[int] | None:
+    """If few windows interleave, an order of the axes in memory that makes each contiguous."""
+    step = min([x.stride(axis) for axis in dims if x.shape[axis] > 1] or [1])
     if not 1 < step < VECTOR_VALUES:
-        return x.to(dtype)
-    order = [axis for axis in range(x.ndim) if axis not in dims] + list(dims)
-    return torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device).copy_(x)
+        return None
+    return [axis for axis in range(x.ndim) if axis not in dims] + list(dims)
 
 
 def _observe(
@@ -88,25 +100,21 @@ def _observe(
         shape = [1 if axis in dims else length for axis, length in enumerate(x.shape)]
         return Observed(x, None, x.new_full(shape, steps), dims, may_read=True), None
     count, is_empty = weights.sum(dims, keepdim=True), None
-    if not count.numpy().all():
+    if np.count_nonzero(count.numpy()) < count.numel():
         is_empty = count == 0
         weights += is_empty.to(weights.dtype)
         count.clamp_(min=1)
     return Observed(values, weights, count, dims, may_read=True), is_empty
 
 
-def _is_in_range(found: Found, observed: Observed, sums: bool) -> bool:
-    spread = found.spread.numpy()
-    size = spread if found.loc is None else abs(found.loc.numpy())
-    if not (spread.max() < HUGE and size.max() < HUGE):
-        return False
-    if spread.min() >= TINY:
-        return True
+def _may_have_underflowed(
+    spread: np.ndarray, size: np.ndarray, observed: Observed, sums: bool
+) -> bool:
     if not sums:
-        return not spread[spread < TINY].any()
+        return bool(spread[spread < TINY].any())
     # A sum that underflowed looks like no spread. It is right if the window is all zeros, or so
     # far from zero that any two of its values would differ by more.
     doubted = (spread < TINY) & (size < TINY * 2**30)
     if not doubted.any():
-        return True
-    return not observed.values.abs().sum(observed.dims, keepdim=True).numpy()[doubted].any()
+        return False
+    return bool(observed.values.abs().sum(observed.dims, keepdim=True).numpy()[doubted].any())

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from gpuscale.backends.torch.ops import is_traced, is_untraced
 from gpuscale.nn.base import ScalingModule
@@ -96,10 +97,11 @@ class WindowScaler(ScalingModule):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, WindowStats]:
-        """`mask` is True where x is observed, and is broadcast to x."""
+        """`mask` is True or 1 where x is observed, and is broadcast to x."""
         job = Job(self.method, self._axes(x), self.eps, self._result_dtype(x))
         if mask is not None:
             _check_mask(mask, x)
+            mask = mask if mask.dtype == torch.bool else _as_boolean(mask)
         if not self.affine:
             return self._scaled(x, mask, job)
         axis, weight, bias = self._channel_axis(x), self.weight, self.bias
@@ -110,12 +112,15 @@ class WindowScaler(ScalingModule):
         z, stats = self._scaled(x, mask, Job(job.method, job.dims, job.eps, stats_dtype(x)))
         return _weighted(z, *self._along(axis, z)).to(job.result), stats
 
-    def inverse(self, z: Tensor, stats: WindowStats) -> Tensor:
-        """Back in the units of x, and float32 or wider. z may have any length along `dim`."""
+    def inverse(self, z: Tensor, stats: WindowStats | Sequence[Tensor]) -> Tensor:
+        """Back in the units of x, and float32 or wider. z may have any length along `dim`.
+
+        `stats` may also be a pair (loc, scale).
+        """
         dims = self._axes(z)
         self._result_dtype(z)
-        _check_stats(stats, z, dims)
-        z = z.to(torch.promote_types(z.dtype, stats.scale.dtype))
+        stats = _checked_stats(stats, z, dims)
+        z = z.to(torch.promote_types(z.dtype, stats_dtype(stats.scale)))
         if self.affine:
             weight, bias = self._along(self._channel_axis(z), z)
             # A weight of 0 has no inverse, and counts as 1 like a scale of 0.
@@ -166,13 +171,9 @@ class WindowScaler(ScalingModule):
 
 
 def _check_mask(mask: Tensor, x: Tensor) -> None:
-    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
-        given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(
-            f"mask must be a boolean tensor that is True where x is observed, not {given}. For "
-            "zeros and ones, pass mask.bool()."
-        )
-    pairs = zip(mask.shape[::-1], x.shape[::-1], strict=False)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
+    pairs = zip(reversed(mask.shape), reversed(x.shape), strict=False)
     if mask.ndim > x.ndim or any(mine != theirs and mine != 1 for mine, theirs in pairs):
         raise ValueError(
             f"A mask of shape {tuple(mask.shape)} cannot be broadcast to x, of shape "
@@ -182,10 +183,26 @@ def _check_mask(mask: Tensor, x: Tensor) -> None:
         raise RuntimeError(f"x is on {x.device}, but the mask is on {mask.device}.")
 
 
-def _check_stats(stats: WindowStats, z: Tensor, dims: tuple[int, ...]) -> None:
-    if not isinstance(stats, WindowStats):
+def _as_boolean(mask: Tensor) -> Tensor:
+    """Any number but 0 and 1 could be a weight, or a mask that is meant to be added."""
+    message = "mask must hold only 1 or True, where x is observed, and 0 or False."
+    is_observed = mask.bool()
+    is_valid = mask == is_observed
+    while not is_traced() and is_functorch_wrapped_tensor(is_valid):  # vmap cannot assert.
+        is_valid = get_unwrapped(is_valid)
+    if not (mask.is_cpu and is_untraced(mask)):
+        torch._assert_async(is_valid.all(), message)  # Reading the answer would wait for a GPU.
+    elif not is_valid.all():
+        raise ValueError(message)
+    return is_observed
+
+
+def _checked_stats(stats: Any, z: Tensor, dims: tuple[int, ...]) -> WindowStats:
+    is_sequence = isinstance(stats, tuple | list) and len(stats) in (2, len(WindowStats._fields))
+    if not (is_sequence and isinstance(stats[0], Tensor) and isinstance(stats[1], Tensor)):
         raise TypeError(
-            f"stats must be the WindowStats that a call returned, not {type(stats).__name__}."
+            "stats must be the WindowStats that a call returned, or the two tensors (loc, scale). "
+            f"Got a {type(stats).__name__} that is neither."
         )
     # Broadcasting would silently give a window another's statistics.
     expected = tuple(1 if axis in dims else length for axis, length in enumerate(z.shape))
@@ -196,6 +213,7 @@ def _check_stats(stats: WindowStats, z: Tensor, dims: tuple[int, ...]) -> None:
                 f"these have shape {tuple(part.shape)}. Only the length along dim may differ from "
                 "that of the scaled input."
             )
+    return WindowStats(*stats)
 
 
 def _can_read(x: Tensor, mask: Tensor | None) -> bool:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import _register_namedtuple
 
+from gpuscale.scalers.noise import EPSILON_32
+
 
 class WindowStats(NamedTuple):
     """Each window's location and scale: float64 for float64 input, and else float32.
@@ -31,7 +33,9 @@ class WindowStats(NamedTuple):
         """z * scale + loc. Halves, because the product can overflow where the sum does not."""
         half = z * self.half_scale()
         if self.loc_low is not None:
-            half = torch.add(half, self.loc_low, alpha=0.5)
+            # After `_replace(loc=...)`, the low part may be that of a far larger location.
+            is_rounding = self.loc_low.abs() <= self.loc.abs() * EPSILON_32
+            half = torch.add(half, self.loc_low * is_rounding, alpha=0.5)
         return torch.add(half, self.loc, alpha=0.5) * 2
 
 
