@@ -10,7 +10,7 @@ from gpuscale.backends.arrays import beside, namespace
 from gpuscale.groups.factors import NULL, Factors
 from gpuscale.groups.keys import Keys, key_in_row
 from gpuscale.groups.rows import GroupedData, KeyedRows, open_rows
-from gpuscale.groups.tables import GroupTable
+from gpuscale.groups.tables import GroupTable, WideTable
 from gpuscale.inputs.base import DENSE_ONLY, Data, InputOptions
 from gpuscale.inputs.dense import wait_for
 from gpuscale.maps import Map
@@ -66,6 +66,11 @@ class GroupFit:
 
     def map(self, inverse: bool) -> Map:
         return self._maps[inverse]
+
+    def training_bound(self) -> float:
+        """As a scaler's. That of quantiles is the same for every group."""
+        table = self.table
+        return (table.scaler if isinstance(table, WideTable) else self.example)._training_bound()
 
     def scaler(self, group: int) -> Scaler:
         scaler = copy.deepcopy(self.example)

@@ -33,7 +33,7 @@ BLOCK_VALUES = 1 << 19
 """On the CPU, a block of this size is gathered and fitted while it is in cache."""
 HEAVY_BLOCKS = 2
 """So many make one for a heavy fit, whose many short calls would have threads queue for the GIL."""
-EVEN_SHARE = 0.5
+EVEN_SHARE = 0.25
 """Groups of one length that fill this fraction of a block get their own, without padding."""
 SHORT_GROUP = 32
 """Up to so many rows, NumPy's loops are quicker across the groups than along them."""
@@ -119,14 +119,18 @@ class PaddedGroups:
         # NumPy sorts 16-bit integers by counting.
         lengths = self.lengths.astype(np.min_scalar_type(self.lengths.max()))
         ascending = np.argsort(lengths, kind="stable")
-        parts = [ascending]
+        batches: list[Counts] = []
         if self._gpu is None and self._cost is Cost.LIGHT:  # Skipping NaN would double its time.
             edges = _run_edges(lengths[ascending])
-            even = np.diff(edges) * lengths[ascending[edges[:-1]]] >= rows * EVEN_SHARE
-            parts = np.split(ascending, edges[1:-1][even[:-1] | even[1:]])
-        return [
-            part[some] for part in parts for some in similar_lines(np, self.lengths[part], rows)
-        ]
+            counts, length = np.diff(edges), self.lengths[ascending[edges[:-1]]]
+            even = counts * length >= rows * EVEN_SHARE
+            for start, count, each in np.c_[edges[:-1], counts, length][even].tolist():
+                batches += [ascending[start:][some] for some in spans(count, rows // each)]
+            ascending = ascending[~even.repeat(counts)]
+        if len(ascending):
+            uneven = similar_lines(np, self.lengths[ascending], rows)
+            batches += [ascending[some] for some in uneven]
+        return batches
 
     def _rows_of(self, groups: Counts) -> Array:
         """(groups, longest). A shorter group is followed by other rows, or by none that exist."""

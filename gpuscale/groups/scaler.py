@@ -226,7 +226,9 @@ class GroupScaler(Stored, TransformerMixin, BaseEstimator, auto_wrap_output_keys
         opened: tuple[KeyedRows, Array] | None = None,
     ) -> Any:
         config, by = get_config(), self._key_names(groups)
-        check = not config["assume_finite"]
+        # A fit has seen every value of what it opened, so only an overflow is left to find there.
+        is_safe = opened is not None and fit.training_bound() <= opened[0].data.largest_output
+        check = not (is_safe or config["assume_finite"])
         call = Call(by, inverse, self.unseen == "global", self.scaler.device, check)
         if is_instance(X, "dask.dataframe", "DataFrame"):
             from gpuscale.groups.dask import transform_frame

@@ -196,3 +196,10 @@ def test_sorted_columns_are_read_where_they_lie(name, monkeypatch):
     X.flags.writeable = False
     Z = gs.GroupScaler(scaler).fit_transform(X, groups=keys)
     assert_allclose(Z, one_by_one(scaler, X, keys), **tolerance(scaler))
+
+
+@pytest.mark.parametrize("scaler", [gs.StandardScaler(with_std=False), gs.MADScaler()])
+def test_an_overflow_in_a_later_group_is_reported_by_fit_transform(scaler):
+    X = np.float16([1, 2, 3, 6e4, -6e4, -6e4, -6e4, 0, 0.001, 0.002, 6e4])
+    with pytest.warns(match="overflow"):
+        gs.GroupScaler(scaler).fit_transform(X, groups=[0] * 3 + [1] * 4 + [2] * 4)
