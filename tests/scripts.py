@@ -17,6 +17,7 @@ def python(*arguments, launcher=(), cwd=ROOT, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        timeout=900,  # A deadlock should fail its test, and not stall the run.
     )
 
 

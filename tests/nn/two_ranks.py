@@ -54,6 +54,7 @@ def train(rank, store):
         assert torch.equal(z, outputs[0])
     dist.destroy_process_group()
     print(f"rank {rank} agrees", flush=True)
+    os._exit(0)  # In torch 2.6, freeing the DDP model can deadlock with a thread of gloo's.
 
 
 if __name__ == "__main__":
