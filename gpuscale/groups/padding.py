@@ -37,9 +37,9 @@ EVEN_SHARE = 0.25
 """Groups of one length that fill this fraction of a block get their own, without padding."""
 SHORT_GROUP = 32
 """Up to so many rows, NumPy's loops are quicker across the groups than along them."""
-MOST_PANELS, LEAST_PANEL = 8, 1 << 18
-"""On a GPU a block is searched in at most so many runs of columns, none split below this width.
-Each run has its own launches, and takes about 1 kB of host memory a column."""
+MOST_PANELS, LEAST_PANEL = 8, 1 << 17
+"""A block is searched in at most so many runs of columns, and whole up to this width. Each run has
+its own launches or NumPy calls, and takes about 1 kB of host memory a column."""
 
 
 class _FewPanels(MemorySource):
@@ -57,8 +57,7 @@ class Columns:
     """For each of the block's columns: its number, and its group's rows."""
 
     def source(self) -> MemorySource:
-        gpu = home_of(self.block)
-        return (MemorySource if gpu is None else _FewPanels)(Part(backend_for(gpu), self.block))
+        return _FewPanels(Part(backend_for(home_of(self.block)), self.block))
 
 
 class PaddedGroups:
@@ -120,10 +119,12 @@ class PaddedGroups:
         lengths = self.lengths.astype(np.min_scalar_type(self.lengths.max()))
         ascending = np.argsort(lengths, kind="stable")
         batches: list[Counts] = []
-        if self._gpu is None and self._cost is Cost.LIGHT:  # Skipping NaN would double its time.
+        if self._gpu is None:  # NumPy takes extra sweeps to skip NaN.
             edges = _run_edges(lengths[ascending])
             counts, length = np.diff(edges), self.lengths[ascending[edges[:-1]]]
             even = counts * length >= rows * EVEN_SHARE
+            if self._cost is not Cost.LIGHT:  # A lone group does not repay its many calls.
+                even &= counts > 1
             for start, count, each in np.c_[edges[:-1], counts, length][even].tolist():
                 batches += [ascending[start:][some] for some in spans(count, rows // each)]
             ascending = ascending[~even.repeat(counts)]
