@@ -147,7 +147,7 @@ def _of_arrow(column: Any) -> Factors:
         encoded = encoded.combine_chunks()
     codes, values = encoded.indices.cast(pa.int64()).fill_null(NULL), encoded.dictionary
     if pa.types.is_string_view(values.type):
-        values = values.cast(pa.large_string())
+        values = pa.array(values.to_pylist(), pa.large_string())  # Arrow 16 has no such cast.
     zoned = bool(getattr(values.type, "tz", None))
     return _tidy(codes.to_numpy(), values.to_numpy(zero_copy_only=False), zoned)
 
