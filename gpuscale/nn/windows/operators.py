@@ -55,10 +55,12 @@ def measure(
     wide: Tensor, source: torch.dtype, mask: Tensor | None, method: str, dims: tuple[int, ...]
 ) -> Measured:
     """Of float64 values that came from the `source` dtype."""
-    is_observed = wide.isfinite() if mask is None else wide.isfinite() & mask
-    values, count = wide.where(is_observed, 0), is_observed.sum(dims, keepdim=True)
-    weights = (is_observed | (count == 0)).double()
-    divisor = count.clamp(min=1).double()
+    is_observed = wide.abs() < torch.inf
+    is_observed = is_observed if mask is None else is_observed & mask
+    values, weights = wide.where(is_observed, 0), is_observed.double()
+    count = weights.sum(dims, keepdim=True)
+    divisor = count.clamp(min=1)
+    weights = weights + (divisor - count)
     if source != torch.float64:
         narrow = Observed(values, weights, divisor, dims, has_spare_digits=source.itemsize <= 4)
         return Measured(METHODS[method].find(narrow), None, count)
