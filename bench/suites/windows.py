@@ -60,14 +60,22 @@ def _ours(method: str, dim: int, values: Any) -> Call:
     return lambda: norm(x, mask)[0]
 
 
+def _ours_compiled(method: str, dim: int, values: Any) -> Call:
+    return _compile(_ours(method, dim, values))
+
+
 def _eager(method: str, dim: int, values: Any) -> Call:
     return partial(_formula, method, dim, *_tensors(values))
 
 
 def _compiled(method: str, dim: int, values: Any) -> Call:
+    return partial(_compile(_formula), method, dim, *_tensors(values))
+
+
+def _compile(function: Any) -> Any:
     torch = import_module("torch")
     torch.compiler.reset()  # After a few recompilations it would fall back to eager calls.
-    return partial(torch.compile(_formula, dynamic=False), method, dim, *_tensors(values))
+    return torch.compile(function, dynamic=False)
 
 
 def _expected(method: str, dim: int, values: Any) -> Any:
@@ -81,6 +89,13 @@ def _contest(source: Input, method: str, dim: int, compiles: bool) -> Contest:
     )
     calls = {name: partial(make, method, dim) for name, make in entrants.items()}
     return Contest(source, method, LAYOUTS[dim], calls, partial(_expected, method, dim))
+
+
+def _compiled_contest(source: Input) -> Contest:
+    entrants = {"gpuscale": _ours_compiled, "torch.compile": _compiled}
+    calls = {name: partial(make, "standard", 1) for name, make in entrants.items()}
+    operation = f"{LAYOUTS[1]}, compiled"
+    return Contest(source, "standard", operation, calls, partial(_expected, "standard", 1))
 
 
 def _our_update(values: np.ndarray) -> Call:
@@ -108,7 +123,9 @@ def cpu_cases(_nbytes: float, full: bool) -> Iterator[Contest]:
     for method in ONE_PASS + SELECTING:
         # Compiling takes seconds for each method.
         yield _contest(Input(USUAL), method, 1, compiles=full or method == "standard")
+        yield _contest(Input((32, 96, 7)), method, 1, compiles=full)
         yield _contest(Input((32, 32, 1024)), method, 2, compiles=full)
+    yield _compiled_contest(Input(USUAL))
     updates = {"gpuscale": _our_update, "NumPy": _bare_update}
     yield Contest(
         Input((8, 30)), "standard", "update and call", updates, lambda x: _bare_update(x)()
@@ -118,6 +135,7 @@ def cpu_cases(_nbytes: float, full: bool) -> Iterator[Contest]:
 def gpu_cases(nbytes: float, full: bool) -> Iterator[Contest]:
     if not (find_spec("torch") and import_module("torch").cuda.is_available()):
         return
+    yield _compiled_contest(Input(USUAL, memory="device"))
     for method in ONE_PASS + SELECTING:
         yield _contest(Input(USUAL, memory="device"), method, 1, compiles=True)
         for steps, dim in product((8, 96, 512, 4096) if full else (96, 4096), LAYOUTS):

@@ -130,8 +130,10 @@ class RunningScaler(ScalingModule, Float64Buffers):
         result = self._check(x)
         is_usual = x.dtype == result and result not in HALVES and self.eps
         if is_usual and self._can_use_numpy(x) and x.numel() <= SMALL_BATCH:
-            with suppress(FloatingPointError):
+            try:
                 return torch.from_numpy(self._by_numpy(x.numpy()))
+            except FloatingPointError:
+                pass  # The operators below avoid what overflow they can.
         if x.dtype == torch.float64:  # Halves, because the difference can overflow.
             z = (x * 0.5 - self.mean * 0.5 - self.mean_low * 0.5) / (self._scale() * 0.5)
         else:
@@ -150,8 +152,7 @@ class RunningScaler(ScalingModule, Float64Buffers):
     @np.errstate(over="raise")
     def _by_numpy(self, x: np.ndarray) -> np.ndarray:
         _, mean, mean_low, std = self._buffers.values()
-        z = x.astype(np.float64)
-        z -= mean.numpy()
+        z = x - mean.numpy()
         z -= mean_low.numpy()
         z /= np.hypot(std.numpy(), math.sqrt(self.eps))
         return (z if self.clip is None else z.clip(*self.clip, out=z)).astype(x.dtype, copy=False)
@@ -167,10 +168,10 @@ class RunningScaler(ScalingModule, Float64Buffers):
     def _check(self, x: Tensor) -> torch.dtype:
         """The dtype of the output."""
         result = self._result_dtype(x)
-        if not x.ndim or x.shape[-1] != self.n_features:
+        if not (shape := x.shape) or shape[-1] != self.n_features:
             raise ValueError(
                 f"RunningScaler expects {self.n_features} features along the last axis, but the "
-                f"input has shape {tuple(x.shape)}."
+                f"input has shape {tuple(shape)}."
             )
         self._require_values(self, x)
         self.require_float64()
@@ -207,7 +208,7 @@ def _device_moments(rows: Tensor) -> Moments:
     found, shrink, count = measure(rows.double(), rows.dtype, None, "standard", (0,))
     parts: list[Any] = [found.loc, found.loc_low, found.spread]
     mean, low, std = (part[0] if shrink is None else (part / shrink)[0] for part in parts)
-    counts: Any = count[0].double()
+    counts: Any = count[0]
     return Moments(counts, mean, low, std.clamp(max=LARGEST))
 
 

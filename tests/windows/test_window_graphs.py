@@ -40,7 +40,9 @@ def assert_agree(outputs, expected):
         assert_scaled(torch.as_tensor(found), right)
 
 
-def test_every_method_compiles_to_one_graph_for_any_batch():
+@pytest.mark.parametrize("is_small", [False, True])
+def test_every_method_compiles_to_one_graph_for_any_batch(monkeypatch, is_small):
+    monkeypatch.setattr("gpuscale.nn.windows.compiled.statically_known_true", lambda _: is_small)
     model, (x, mask) = Several(METHODS), hard_windows(torch.float32)
     compiled = torch.compile(model, fullgraph=True, backend="eager", dynamic=True)
     assert_agree(compiled(x, mask), model(x, mask))
@@ -55,6 +57,30 @@ def test_inductor_keeps_values_and_gradients():
     ]
     assert_same(*results)
     assert_close(*(torch.autograd.grad(z[:2].sin().sum(), x) for z, _ in results))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="earlier compilers get the formula")
+@pytest.mark.parametrize(("eps", "dtype"), [(0, torch.bfloat16), (1e-5, torch.float32)], ids=str)
+def test_a_large_compiled_call_takes_the_eager_route(eps, dtype):
+    norm, (x, mask) = WindowScaler(eps=eps, affine=7), series(8, 96, 7, dtype=dtype)
+    compiled = torch.compile(norm, fullgraph=True, dynamic=True, backend="aot_eager")
+    results = [call(x.requires_grad_(), mask) for call in (compiled, norm)]
+    assert_close(*results, rtol=0, atol=0)
+    assert not any(part.requires_grad for part in results[0][1])
+    assert_close(*(torch.autograd.grad(z.sin().sum(), [x, norm.weight]) for z, _ in results))
+    for strict in (False, True):
+        graph = torch.export.export(norm, (x, mask), strict=strict).graph
+        assert not any("gpuscale" in str(node.target) for node in graph.nodes)
+
+
+@pytest.mark.parametrize("view", [lambda x: x.mT, lambda x: x[:, ::2], lambda x: x.long().mT])
+def test_the_operator_gives_the_strides_that_it_declares(view):
+    import gpuscale.nn.windows.compiled  # noqa: F401
+
+    x, mask = map(view, series(3, 8, 4))
+    arguments = x, mask.bool(), "robust", [1], 0.0, torch.float32
+    checks = "test_schema", "test_faketensor"
+    torch.library.opcheck(torch.ops.gpuscale.scale_windows.default, arguments, test_utils=checks)
 
 
 def test_an_exported_program_is_saved_and_takes_any_batch_and_length():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gpuscale.nn import WindowScaler
+from gpuscale.nn import WindowScaler, WindowStats
 from gpuscale.nn.windows.operators import Job, by_operators
 from tests.cuda.conftest import thread_order  # noqa: F401
 from tests.windows.cases import assert_exact, assert_same, every_method, hard_windows, series
@@ -95,6 +95,14 @@ def test_a_broadcast_mask_needs_no_copy(one_launch, shape):
 def test_a_mask_of_zeros_and_ones_reaches_the_kernel(one_launch):
     norm, (x, mask) = WindowScaler(), series(4, 8, 3)
     assert_same(one_launch(norm, x, mask.float()), expected(norm, x, mask))
+
+
+def test_the_operator_of_a_compiled_call_runs_the_kernel(one_launch):
+    import gpuscale.nn.windows.compiled  # noqa: F401
+
+    (x, mask), job = series(4, 8, 3), Job("mad", (1,), 0.0, torch.float32)
+    z, stats = one_launch(torch.ops.gpuscale.scale_windows, x, mask, *job)
+    assert_same((z, WindowStats(*stats)), by_operators(x, mask, job, detach=True))
 
 
 @pytest.mark.parametrize("case", ["too long", "axes apart", "int64", "gradient", "empty"])

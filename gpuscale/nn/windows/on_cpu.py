@@ -41,13 +41,11 @@ def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStat
     # On so few values, NumPy's calls are the quicker.
     spreads = spread.numpy()
     sizes = spreads if loc is None else abs(loc.numpy())
-    least, most = (
-        float(spreads.min()),
-        float((spreads if loc is None else np.maximum(spreads, sizes)).max()),
-    )
-    if not most < HUGE or (
-        least < TINY and _may_have_underflowed(spreads, sizes, observed, method.sums)
-    ):
+    reach = spreads if loc is None else np.maximum(spreads, sizes)
+    least, most = spreads.item(spreads.argmin()), reach.item(reach.argmax())
+    if not most < HUGE:
+        return None
+    if least < TINY and _may_have_underflowed(spreads, sizes, observed, method.sums):
         return None
 
     scale, epsilon = spread, epsilon_of(x.dtype)
@@ -63,15 +61,17 @@ def on_cpu(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStat
     if loc is not None:
         gaps = spare = torch.sub(work, loc, out=spare)
     if loc_low is not None:
-        gaps -= loc_low
+        gaps.sub_(loc_low)
     z = torch.div(gaps, scale, out=spare)
     if work is not x or z.dtype != job.result:
         z = torch.empty_like(x, dtype=job.result).copy_(z)
     if loc is None:
         loc = torch.zeros_like(scale)
     elif loc_low is not None:
-        start, loc = loc, loc + loc_low
-        loc_low += start.sub_(loc)
+        high, low = loc.numpy(), loc_low.numpy()
+        rounded = high + low
+        low += high - rounded
+        high[...] = rounded
     zeros = torch.zeros_like(scale)
     return z, WindowStats(loc, scale, zeros if loc_low is None else loc_low, zeros)
 

@@ -11,9 +11,9 @@ from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from gpuscale.backends.torch.ops import is_traced, is_untraced
 from gpuscale.nn.base import ScalingModule
+from gpuscale.nn.windows.eager import WithFixedStatistics, unrecorded
 from gpuscale.nn.windows.fused import fused
 from gpuscale.nn.windows.methods import METHODS
-from gpuscale.nn.windows.on_cpu import on_cpu
 from gpuscale.nn.windows.operators import Job, by_operators, stats_dtype
 from gpuscale.nn.windows.stats import WindowStats
 
@@ -128,16 +128,22 @@ class WindowScaler(ScalingModule):
         return stats.restore(z)
 
     def _scaled(self, x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStats]:
-        if any(x.shape[axis] == 0 for axis in job.dims):
+        if not x.numel() and any(x.shape[axis] == 0 for axis in job.dims):
             zeros = x.sum(job.dims, keepdim=True, dtype=stats_dtype(x)).detach()
             return x.to(job.result), WindowStats(zeros, zeros + 1, zeros, zeros)
+        needs_gradient = x.requires_grad and torch.is_grad_enabled()
+        if needs_gradient and not self.detach:
+            return by_operators(x, mask, job, detach=False)
+        if torch.compiler.is_dynamo_compiling():
+            # It imports the compiler, which is slow.
+            from gpuscale.nn.windows.compiled import by_one_operator
+
+            return by_one_operator(x, mask, job) or by_operators(x, mask, job, self.detach)
         if not _can_read(x, mask):
             return by_operators(x, mask, job, self.detach)
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return _unrecorded(x.detach() if x.requires_grad else x, mask, job)
-        if not self.detach:
-            return by_operators(x, mask, job, detach=False)
-        z, *stats = _WithFixedStatistics.apply(x, mask, job)
+        if not needs_gradient:
+            return unrecorded(x.detach() if x.requires_grad else x, mask, job)
+        z, *stats = WithFixedStatistics.apply(x, mask, job)
         return z, WindowStats(*stats)
 
     def _axes(self, x: Tensor) -> tuple[int, ...]:
@@ -170,11 +176,15 @@ class WindowScaler(ScalingModule):
         return f"{self.method!r}, dim={self.dim}, eps={self.eps}, detach={self.detach}{affine}"
 
 
+def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(mine == theirs or mine == 1 for mine, theirs in pairs)
+
+
 def _check_mask(mask: Tensor, x: Tensor) -> None:
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
-    pairs = zip(reversed(mask.shape), reversed(x.shape), strict=False)
-    if mask.ndim > x.ndim or any(mine != theirs and mine != 1 for mine, theirs in pairs):
+    if mask.shape != x.shape and not _broadcasts(mask.shape, x.shape):
         raise ValueError(
             f"A mask of shape {tuple(mask.shape)} cannot be broadcast to x, of shape "
             f"{tuple(x.shape)}. For one mask over all channels, give it an axis of length 1 there."
@@ -233,35 +243,6 @@ def _fits_kernel(x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor) -
         and (t.dtype, t.device, t.stride(), t.shape) == wanted
         for t in (weight, bias)
     )
-
-
-def _unrecorded(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStats]:
-    done = None
-    if x.is_cuda and x.numel():
-        done = fused(x, mask, job)
-    elif x.is_cpu and x.numel() and x.is_floating_point():
-        done = on_cpu(x, mask, job)
-    return done or by_operators(x, mask, job, detach=True)
-
-
-class _WithFixedStatistics(torch.autograd.Function):
-    """With the statistics held fixed, the slope is 1 / scale by whatever route they were found."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, mask: Tensor | None, job: Job) -> tuple[Any, ...]:
-        z, stats = _unrecorded(x.detach(), mask, job)
-        context.save_for_backward(stats.scale, stats.scale_excess)
-        context.mark_non_differentiable(*stats)
-        context.set_materialize_grads(False)
-        return z, *stats
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor | None, *_: Any) -> tuple[Any, ...]:
-        if gradient is None:
-            return None, None, None
-        scale, excess = context.saved_tensors
-        gradient = gradient / scale
-        return gradient / (1 + excess / scale), None, None
 
 
 def _weighted(z: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
