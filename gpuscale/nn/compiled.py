@@ -22,7 +22,7 @@ from gpuscale.nn.slopes import has_slope, with_slope
 
 _FEW_VALUES = {True: 1 << 16, False: 1 << 12}
 """Below this many, for a linear map and for others, float64 costs less than leaving the graph."""
-# Earlier compilers cannot trace the questions in `_operator_pays`.
+# Earlier compilers cannot trace the questions in `can_use_operator`.
 _IS_SUPPORTED = torch.__version__ >= "2.9"
 
 _calls_by_buffer = WeakIdKeyDictionary()
@@ -45,17 +45,24 @@ def operator_route(
     return with_slope(route, map, table, x, axis, result, False) if has_slope(map) else None
 
 
-def _operator_pays(map: Map, x: Tensor) -> bool:
-    """An export must hold torch's own operators, and a norm has no statistics to go wrong."""
-    is_quick_on_cpu = mapping.is_straight(map)
+def can_use_operator(x: Tensor) -> bool:
+    """Whether a call that is being compiled may leave the graph. An export may not."""
     return (
         _IS_SUPPORTED
         and not torch.compiler._is_exporting_flag  # Most compilers take `is_exporting()` for true.
-        and map.family != "row"
         and type(x) is Tensor
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
-        and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu and not is_quick_on_cpu)
+        and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu)
+    )
+
+
+def _operator_pays(map: Map, x: Tensor) -> bool:
+    """A norm has no statistics to go wrong, and a straight map compiles well for the CPU."""
+    return (
+        can_use_operator(x)
+        and map.family != "row"
+        and not (x.is_cpu and mapping.is_straight(map))
         and not statically_known_true(x.numel() < _FEW_VALUES[map.is_linear])
     )
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gpuscale.nn.compiled import _IS_SUPPORTED, _has_kernels
+from gpuscale.nn.compiled import can_use_operator
 from gpuscale.nn.windows.eager import input_gradient, unrecorded
 from gpuscale.nn.windows.operators import Job, stats_dtype
 from gpuscale.nn.windows.stats import WindowStats
@@ -21,22 +20,10 @@ FEW_VALUES = 1 << 12
 
 def by_one_operator(x: Tensor, mask: Tensor | None, job: Job) -> tuple[Tensor, WindowStats] | None:
     """With the statistics held fixed. None where the formula has to serve."""
-    if not _can_use_operator(x) or statically_known_true(x.numel() < FEW_VALUES):
+    if not can_use_operator(x) or statically_known_true(x.numel() < FEW_VALUES):
         return None
     z, stats = torch.ops.gpuscale.scale_windows.default(x, mask, *job)
     return z, WindowStats(*stats.detach().unbind())
-
-
-def _can_use_operator(x: Tensor) -> bool:
-    """Whether a call that is being compiled may leave the graph. An export may not."""
-    return (
-        _IS_SUPPORTED
-        and not torch.compiler._is_exporting_flag  # Most compilers take `is_exporting()` for true.
-        and type(x) is Tensor
-        and forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
-        and (_has_kernels(x.device.index) if x.is_cuda else x.is_cpu)
-    )
 
 
 def _scale_windows(
