@@ -1,5 +1,7 @@
 """The widest vector instructions that NumPy uses, and how to start Python without AVX-512."""
 
+from pathlib import Path
+
 import numpy as np
 
 AVX512 = "AVX-512"
@@ -25,6 +27,8 @@ def without_avx512() -> dict[str, str]:
     return {
         "NPY_DISABLE_CPU_FEATURES": " ".join(_avx512_features()),
         "ATEN_CPU_CAPABILITY": "avx2",
+        # Inductor's cache ignores the vector level, and code for the other level corrupts memory.
+        "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parents[1] / "build" / "inductor-avx2"),
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "OPENBLAS_CORETYPE": "Haswell",
         "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
