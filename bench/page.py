@@ -27,6 +27,9 @@ Times are wall-clock medians through the public API, with the GPU waited for. Ea
 checked against an independent float64 reference on sampled rows and columns. An input is row-major,
 smooth float32 unless its name says otherwise. \\~ means that a slow peer ran on fewer columns or
 rows, and its time was scaled up. The GPU targets are for an H100, and the CPU targets for two cores.
+On a virtual machine, a call that mostly fills a new array can vary threefold with the cost of fresh
+pages. So can a fit of few rows and very many columns, which on glibc runs faster with
+`MALLOC_TRIM_THRESHOLD_=64000000 MALLOC_MMAP_THRESHOLD_=32000000`.
 
 | peer | what runs |
 |---|---|

@@ -85,6 +85,9 @@ class AsinhTransformer(Scaler):
             source.check(Asinh(np.ones(features)))
         else:
             features = len(source.extrema().minimum)
+        return self._fit_from_width(features)
+
+    def _fit_from_width(self, features: int) -> dict[str, Any]:
         return {"cofactor_": one_for_each(self, "cofactor", features)}
 
     def _build_map(self) -> Asinh:

@@ -168,6 +168,9 @@ class Transformer(  # type: ignore[call-arg]
         return without_gradient(result) if self._learns_from_values() else result
 
     def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
+        if not fit_params and (fitted := self._fit_from_width(data.n_features)) is not None:
+            # The transform finds whatever the fit's pass would, so one read of X serves both.
+            return self._fit(data, y, lambda source: fitted)._apply(data, False, None, check=True)
         self.fit(data, y, **fit_params)
         # The fit has seen every value, so overflow is all that the transform could still find.
         is_weighted = fit_params.get("sample_weight") is not None

@@ -59,6 +59,10 @@ class Engine(KeepsPlans, HasFeatures, ABC):
         """Whether `_fit_source` reads the rows only once. Its batches may then be a generator."""
         return False
 
+    def _fit_from_width(self, features: int) -> dict[str, Any] | None:
+        """The fitted attributes, if a fit would read the values only to check them."""
+        return None
+
     def _learns_from_values(self) -> bool:
         """Whether the fitted map depends on the values of X, which its gradient would ignore."""
         return True

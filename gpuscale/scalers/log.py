@@ -84,13 +84,17 @@ class LogTransformer(Scaler):
     def _fits_in_one_pass(self) -> bool:
         return True
 
+    def _fit_from_width(self, features: int) -> dict[str, Any] | None:
+        if self.offset == "auto":
+            return None
+        offset = np.full(features, self.offset, np.float64)
+        return {"offset_": offset, "_offset_low": np.zeros(features)}
+
     def _fit_source(self, source: Source) -> dict[str, Any]:
         features = source.known_features()
-        if features and self.offset != "auto":
-            # A check can be much cheaper than each column's extrema.
-            offset = np.full(features, self.offset, np.float64)
-            source.check(Log(offset))
-            return {"offset_": offset, "_offset_low": np.zeros(features)}
+        if features and (fitted := self._fit_from_width(features)):
+            source.check(Log(fitted["offset_"]))  # Much cheaper than each column's extrema.
+            return fitted
         extrema = source.extrema()
         offset, low = fit_offsets(self.offset, 1.0, extrema)
         Log(offset, offset_low=low).check(extrema)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from sklearn.utils import Tags
 
-from gpuscale.inputs.base import Data, SparseRule
+from gpuscale.inputs.base import SparseRule
 from gpuscale.maps import UnitNorm
 from gpuscale.private_apis import StrOptions
 from gpuscale.scalers.base import Transformer
@@ -64,12 +64,8 @@ class Normalizer(Transformer):
         source.check(self._build_map())
         return {}
 
-    def _fit_transform(self, data: Data, y: Any, **fit_params: Any) -> Any:
-        if fit_params:
-            raise TypeError(f"Normalizer.fit got unexpected keyword arguments {list(fit_params)}.")
-        # The transform finds whatever the fit's pass would, so one read of X serves both.
-        self._fit(data, y, lambda source: {})
-        return self._apply(data, False, None, check=True)
+    def _fit_from_width(self, features: int) -> dict[str, Any]:
+        return {}
 
     def _build_map(self) -> UnitNorm:
         return UnitNorm(self.norm)
