@@ -24,10 +24,13 @@ def waiting(call: Call, source: Input) -> Call:
 
 
 def median_seconds(call: Call, duration: float) -> float:
-    """Repeat for `duration` seconds, and three times unless that takes ten times as long."""
+    """Repeat for `duration` seconds, and nine times unless that takes five times as long.
+
+    The first calls that fill a large array pay more for their pages than later ones do.
+    """
     times: list[float] = []
     spent = 0.0
-    while not times or spent < (duration if len(times) >= 3 else 10 * duration):
+    while not times or spent < (duration if len(times) >= 9 else 5 * duration):
         start = perf_counter()
         call()
         times.append(perf_counter() - start)

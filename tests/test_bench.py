@@ -91,7 +91,7 @@ def test_every_gpu_input_runs(bench):
     run = bench(f"--device cuda --scaler standard --no-peers --suite {' '.join(suites)}")
     assert len(run["rows"]) == run["planned"]
     # torch cannot see the emulator.
-    assert found(run, "suite") | {"layer"} == suites
+    assert found(run, "suite") | {"layer", "windows"} == suites
 
 
 @pytest.mark.cuda

@@ -48,6 +48,7 @@ OTHER_TUNING = {
     "STREAMED_TALL_BYTES": 64,
     "TALL_THREADS": 1,
 }
+OTHER_WINDOW_TUNING = {"WINDOW_THREADS": 1, "SECTOR_BYTES": 8}
 
 
 def around(size, step=1):
@@ -61,7 +62,20 @@ def check_maps(names, rows, features, layout, dtype="f4"):
 
 
 def test_every_constant_is_varied():
-    assert set(OTHER_TUNING) == {name for name in vars(tuning) if name.isupper()}
+    # WINDOW_STEPS is the kernel's limit, which tests/windows tries from both sides.
+    varied = {*OTHER_TUNING, *OTHER_WINDOW_TUNING, "WINDOW_STEPS"}
+    assert varied == {name for name in vars(tuning) if name.isupper()}
+
+
+@pytest.mark.parametrize("method", ["standard", "robust"])
+@pytest.mark.parametrize("name", OTHER_WINDOW_TUNING)
+def test_no_constant_affects_a_window(tune, name, method):
+    pytest.importorskip("torch")
+    from tests.windows.kernel_cases import check_kernel
+
+    tune(**{name: OTHER_WINDOW_TUNING[name]})
+    check_kernel(method, (2, 600, 9), 1)
+    check_kernel(method, (2, 3, 600), 2)
 
 
 @pytest.mark.parametrize("layout", [*DENSE, "images"])
